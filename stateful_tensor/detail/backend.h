@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include <c10/core/Allocator.h>
+
+#include <twinmem/stateful_tensor/detail/gauge.h>
+
+namespace twinmem::detail {
+
+/// `Compute` is PyTorch's current stream. The others are ours.
+enum class Stream : std::uint8_t { Compute, ToDevice, ToHost };
+inline constexpr std::size_t kStreamCount = 3;
+
+/// A backend's event. As in CUDA, a wait refers to the latest record before it.
+using Event = void*;
+
+/// Device memory, with the compute stream to whose pool it returns.
+struct DeviceMemory {
+  c10::DataPtr data;
+  std::int64_t bytes = 0;
+  void* pool = nullptr;
+};
+
+/// The seam between twinmem and a device. Above it there is one code path. Calls need the Lock,
+/// except `allocated_bytes`, `owns` and `enter`. A refusal is a DeviceError.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual c10::Device torch_device() const = 0;
+  [[nodiscard]] Gauge& gauge() const { return *gauge_; }
+
+  // Device memory. It comes from PyTorch's allocator, in the order of the compute stream.
+  [[nodiscard]] virtual std::int64_t total_bytes() const = 0;
+  [[nodiscard]] virtual std::int64_t cap_bytes() const = 0;
+  virtual void set_cap_bytes(std::int64_t bytes) = 0;
+  /// The part of the cap that cannot be counted on. Called between iterations.
+  virtual std::int64_t measure_slack_bytes(bool /*steady*/) { return 0; }
+  [[nodiscard]] virtual std::int64_t allocated_bytes() const = 0;
+  [[nodiscard]] virtual bool owns(const c10::DataPtr& data) const = 0;
+  [[nodiscard]] virtual c10::Allocator* allocator() const = 0;
+  /// Throws OutOfMemoryError.
+  virtual DeviceMemory allocate(std::int64_t bytes) = 0;
+  virtual DeviceMemory adopt(c10::DataPtr data, std::int64_t bytes) = 0;
+  /// The compute stream must already wait for every copy that touches `memory`.
+  virtual void release(DeviceMemory memory) = 0;
+  /// While the token lives, this thread's tensors are device memory. Only emulation needs it.
+  virtual std::shared_ptr<void> enter() { return nullptr; }
+
+  // Host memory. Once pinned, the device can address it through the same pointer.
+  virtual bool pin(void* data, std::int64_t bytes) = 0;
+  virtual void unpin(void* data, std::int64_t bytes) = 0;
+
+  // Streams and events.
+  virtual Event create_event(bool timed) = 0;
+  virtual void destroy_event(Event event) noexcept = 0;
+  virtual void record(Event event, Stream stream) = 0;
+  virtual void wait(Stream stream, Event event) = 0;
+  virtual bool done(Event event) = 0;
+  virtual void synchronize(Event event) = 0;
+  virtual double seconds_between(Event start, Event stop) = 0;
+  /// The stream gives the direction.
+  virtual void copy(Stream stream, void* to, const void* from, std::int64_t bytes) = 0;
+  /// Runs `work` on the host in the order of `stream`. It must not throw or call the backend.
+  virtual void run(Stream stream, std::function<void()> work) = 0;
+
+  // Accesses that do not pass through the seam, for a backend that checks for races.
+  virtual void note_compute_access(const void* /*data*/, std::int64_t /*bytes*/, bool /*write*/) {}
+  virtual void note_cpu_access(const void* /*data*/, std::int64_t /*bytes*/, bool /*write*/) {}
+
+ protected:
+  /// Shared, because allocations can outlive the backend.
+  std::shared_ptr<Gauge> gauge_ = std::make_shared<Gauge>();
+};
+
+/// Zero in a build without CUDA.
+int cuda_device_count();
+int current_cuda_device();
+std::unique_ptr<Backend> make_cuda_backend(int index);
+
+}  // namespace twinmem::detail

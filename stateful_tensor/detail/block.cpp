@@ -1,0 +1,186 @@
+#include <algorithm>
+#include <cstring>
+#include <tuple>
+
+#include <c10/core/CPUAllocator.h>
+
+#include <twinmem/stateful_tensor/detail/block.h>
+#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/log.h>
+
+namespace twinmem::detail {
+
+/// The context of a managed storage's DataPtr. Its deleter is how a block learns that the storage
+/// has died or been given other memory, so the block needs no reference that would keep it alive.
+struct Binding {
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  std::int64_t offset = 0;
+  Block* block = nullptr;
+  /// The memory, once the block is gone.
+  std::shared_ptr<void> inherited;
+
+  static void release(void* context) {
+    if (in_forked_child()) return;
+    Lock::run_when_idle([context] {
+      const std::unique_ptr<Binding> self(static_cast<Binding*>(context));
+      Block* block = self->block;
+      if (block == nullptr) return;
+      auto& bindings = block->bindings_;
+      bindings.erase(std::find(bindings.begin(), bindings.end(), self.get()));
+      if (bindings.empty()) block->owner()->block_emptied(*block);
+    });
+  }
+
+  /// The storage, unless it is dying or has been given other memory.
+  [[nodiscard]] c10::intrusive_ptr<c10::StorageImpl> live_storage() const {
+    auto live = storage.lock();
+    return live && live->data_ptr().get_context() == this ? live : nullptr;
+  }
+};
+
+Block::~Block() {
+  try {
+    wait_for_copies();
+    if (!bindings_.empty()) {
+      std::shared_ptr<void> memory = host_;
+      if (device_visible_ || borrowed_) {
+        memory =
+            std::make_shared<c10::DataPtr>(std::move(device_visible_ ? device_.data : borrowed_));
+      }
+      for (Binding* binding : bindings_) {
+        binding->block = nullptr;
+        binding->inherited = memory;
+      }
+    }
+    if (device_.data.get_context() != nullptr) home_.device->backend().release(std::move(device_));
+  } catch (const std::exception& error) {
+    for (Binding* binding : bindings_) binding->block = nullptr;
+    log(LogLevel::Info, "could not release a block in stream order: ", error.what());
+  }
+}
+
+Block* Block::of(const c10::StorageImpl& storage) {
+  // Not data_ptr(), which throws for the storages of fake tensors.
+  const c10::DataPtr& data = const_cast<c10::StorageImpl&>(storage)._mutable_data_ptr_no_checks();
+  const auto* binding = data.cast_context<Binding>(&Binding::release);
+  return binding != nullptr ? binding->block : nullptr;
+}
+
+void Block::take_device_memory(c10::DataPtr data) {
+  device_ = home_.device->backend().adopt(std::move(data), bytes_);
+  device_visible_ = true;
+  point_storages();
+}
+
+void Block::reserve_host() {
+  if (!host_) host_ = home_.arena->allocate(bytes_);
+}
+
+char* Block::visible_data() const {
+  if (device_visible_) return static_cast<char*>(device_.data.get());
+  if (borrowed_) return static_cast<char*>(borrowed_.get());
+  return host_ ? host_->data : nullptr;
+}
+
+c10::Storage Block::make_storage(std::int64_t offset, std::int64_t bytes) {
+  const Backend& backend = home_.device->backend();
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
+                       c10::DataPtr(nullptr, backend.torch_device()), backend.allocator(), true);
+  bind(storage, offset);
+  return storage;
+}
+
+c10::DataPtr Block::bind(const c10::Storage& storage, std::int64_t offset) {
+  auto* binding = new Binding{storage.getWeakStorageImpl(), offset, this};
+  bindings_.push_back(binding);
+  char* data = visible_data();
+  return storage.set_data_ptr(
+      {data == nullptr ? data : data + offset, binding, &Binding::release, storage.device()});
+}
+
+void Block::take_storages(Block& other, std::int64_t offset) {
+  for (Binding* binding : std::exchange(other.bindings_, {})) {
+    binding->block = this;
+    binding->offset += offset;
+    bindings_.push_back(binding);
+  }
+  point_storages();
+}
+
+void Block::point_storages() {
+  char* data = visible_data();
+  for (Binding* binding : bindings_) {
+    const auto storage = binding->live_storage();
+    if (!storage) continue;
+    std::ignore =
+        storage
+            ->set_data_ptr({data + binding->offset, binding, &Binding::release, storage->device()})
+            .release_context();
+  }
+}
+
+void Block::fetch() {
+  if (borrowed_) {
+    reserve_host();
+    const c10::DataPtr pageable = std::move(borrowed_);
+    borrowed_ = {};
+    std::memcpy(host_data(), pageable.get(), bytes_);
+    point_storages();
+  }
+  DeviceMemory memory = home_.device->backend().allocate(bytes_);
+  // This follows the last write-back too: the compute stream waited for that in drop().
+  arriving_ =
+      home_.device->streams().copy(Stream::ToDevice, memory.data.get(), host_->data, bytes_);
+  host_->reader = arriving_;
+  device_ = std::move(memory);
+}
+
+void Block::prepare(bool write) {
+  Streams& streams = home_.device->streams();
+  if (!device_visible_) {
+    streams.wait(arriving_, home_.stalls);
+    device_visible_ = true;
+    point_storages();
+  }
+  if (write && host_) {
+    streams.wait(leaving_, home_.stalls);
+    host_.reset();
+  }
+  streams.maybe_delay(Stream::Compute);
+  home_.device->backend().note_compute_access(device_.data.get(), bytes_, write);
+}
+
+void Block::write_back() {
+  if (!device_visible_) prepare(false);
+  reserve_host();
+  // The buffer's last owner is done with it: the compute stream waited before giving it up.
+  leaving_ = home_.device->streams().copy(Stream::ToHost, host_->data, device_.data.get(), bytes_);
+  host_->writer = leaving_;
+}
+
+void Block::wait_for_copies() {
+  home_.device->streams().wait(arriving_, home_.stalls);
+  home_.device->streams().wait(leaving_, home_.stalls);
+}
+
+void Block::drop() {
+  wait_for_copies();
+  if (std::exchange(device_visible_, false)) point_storages();
+  home_.device->backend().release(std::exchange(device_, {}));
+}
+
+char* Block::host_data() {
+  if (borrowed_) return static_cast<char*>(borrowed_.get());
+  home_.device->streams().synchronize(host_->reader);
+  home_.device->streams().synchronize(host_->writer);
+  home_.device->backend().note_cpu_access(host_->data, bytes_, true);
+  return host_->data;
+}
+
+c10::Storage Block::host_storage() {
+  char* data = host_data();
+  return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes_),
+          data_kept_by(host_, data, c10::kCPU), nullptr, false};
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,210 @@
+// This file follows the CUDAAllocator interface, which changes with the PyTorch version.
+#include <array>
+#include <limits>
+
+#include <ATen/Context.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+
+#include <twinmem/stateful_tensor/detail/cuda_allocator.h>
+
+namespace twinmem::detail {
+namespace {
+
+namespace caching = c10::cuda::CUDACachingAllocator;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+
+/// Each retry after a failure frees at least this much, since a failure costs a synchronisation.
+constexpr std::int64_t kLeastReclaimBytes = std::int64_t{64} << 20;
+
+struct Listener {
+  std::shared_ptr<Gauge> owner;
+  std::atomic<Gauge*> gauge{nullptr};
+  std::atomic<std::int64_t> threshold_bytes{std::numeric_limits<std::int64_t>::max()};
+  /// As of the last allocation, so never too low.
+  std::atomic<std::int64_t> allocated_bytes{0};
+};
+
+class GaugedAllocator final : public caching::CUDAAllocator {
+ public:
+  static GaugedAllocator& get() {
+    static auto* const instance = new GaugedAllocator;
+    return *instance;
+  }
+
+  Listener& listener(int device) { return listeners_.at(device); }
+
+  c10::DataPtr allocate(std::size_t bytes) override {
+    return gauged(bytes, [&] { return inner_->allocate(bytes); });
+  }
+  void* raw_alloc(std::size_t bytes) override {
+    return gauged(bytes, [&] { return inner_->raw_alloc(bytes); });
+  }
+  void* raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) override {
+    return gauged(bytes, [&] { return inner_->raw_alloc_with_stream(bytes, stream); });
+  }
+
+  // The rest only forwards.
+  bool is_simple_data_ptr(const c10::DataPtr& data) const override {
+    return inner_->is_simple_data_ptr(data);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return inner_->raw_deleter(); }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    inner_->copy_data(to, from, bytes);
+  }
+  bool initialized() override { return inner_->initialized(); }
+  void emptyCache(MempoolId_t pool) override { inner_->emptyCache(pool); }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
+    return inner_->getDeviceStats(device);
+  }
+  void resetAccumulatedStats(DeviceIndex device) override { inner_->resetAccumulatedStats(device); }
+  void resetPeakStats(DeviceIndex device) override { inner_->resetPeakStats(device); }
+  std::pair<std::size_t, std::size_t> getMemoryInfo(DeviceIndex device) override {
+    return inner_->getMemoryInfo(device);
+  }
+  void raw_delete(void* data) override { inner_->raw_delete(data); }
+  void init(int device_count) override { inner_->init(device_count); }
+  double getMemoryFraction(DeviceIndex device) override {
+    return inner_->getMemoryFraction(device);
+  }
+  void setMemoryFraction(double fraction, DeviceIndex device) override {
+    inner_->setMemoryFraction(fraction, device);
+  }
+  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
+    return inner_->getExpandableSegmentSizes(device);
+  }
+  void enable(bool value) override { inner_->enable(value); }
+  bool isEnabled() const override { return inner_->isEnabled(); }
+  void cacheInfo(DeviceIndex device, std::size_t* largest) override {
+    inner_->cacheInfo(device, largest);
+  }
+  void* getBaseAllocation(void* data, std::size_t* bytes) override {
+    return inner_->getBaseAllocation(data, bytes);
+  }
+  using CUDAAllocator::recordStream;
+  void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
+    inner_->recordStream(data, stream);
+  }
+  caching::SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
+    return inner_->snapshot(pool, with_traces);
+  }
+  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool,
+                           std::function<bool(cudaStream_t)> filter) override {
+    inner_->beginAllocateToPool(device, pool, std::move(filter));
+  }
+  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
+    inner_->endAllocateToPool(device, pool);
+  }
+  void releasePool(DeviceIndex device, MempoolId_t pool) override {
+    inner_->releasePool(device, pool);
+  }
+  int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
+    return inner_->getPoolUseCount(device, pool);
+  }
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool,
+                          std::shared_ptr<CUDAAllocator> allocator) override {
+    inner_->createOrIncrefPool(device, pool, std::move(allocator));
+  }
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool use) override {
+    inner_->setUseOnOOM(device, pool, use);
+  }
+  void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
+    inner_->setNoSplit(device, pool);
+  }
+  bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool,
+                                const std::unordered_set<void*>& expected) override {
+    return inner_->checkPoolLiveAllocations(device, pool, expected);
+  }
+  caching::ShareableHandle shareIpcHandle(void* data) override {
+    return inner_->shareIpcHandle(data);
+  }
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    return inner_->getIpcDevPtr(std::move(handle));
+  }
+  bool isHistoryEnabled() override { return inner_->isHistoryEnabled(); }
+  void recordHistory(bool enabled, caching::CreateContextFn recorder, std::size_t most_entries,
+                     caching::RecordContext when, bool clear,
+                     const std::vector<std::string>& skipped) override {
+    inner_->recordHistory(enabled, recorder, most_entries, when, clear, skipped);
+  }
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& notes) override {
+    inner_->recordAnnotation(notes);
+  }
+  void pushCompileContext(std::string& context) override { inner_->pushCompileContext(context); }
+  void popCompileContext() override { inner_->popCompileContext(); }
+  void setUserMetadata(const std::string& metadata) override { inner_->setUserMetadata(metadata); }
+  std::string getUserMetadata() override { return inner_->getUserMetadata(); }
+  void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
+    inner_->attachOutOfMemoryObserver(std::move(observer));
+  }
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
+    inner_->attachAllocatorTraceTracker(std::move(tracker));
+  }
+  void enablePeerAccess(DeviceIndex device, DeviceIndex peer) override {
+    inner_->enablePeerAccess(device, peer);
+  }
+  cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device,
+                          std::size_t bytes, cudaStream_t stream, bool peer_enabled) override {
+    return inner_->memcpyAsync(to, to_device, from, from_device, bytes, stream, peer_enabled);
+  }
+  std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device,
+                                                              MempoolId_t pool) override {
+    return inner_->getCheckpointState(device, pool);
+  }
+  caching::CheckpointDelta setCheckpointPoolState(
+      DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override {
+    return inner_->setCheckpointPoolState(device, std::move(state));
+  }
+  std::string name() override { return inner_->name(); }
+
+ private:
+  GaugedAllocator() {
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+    inner_ = caching::allocator.load();
+    caching::allocator.store(this);
+    c10::SetAllocator(c10::kCUDA, this);
+  }
+
+  template <typename Allocate>
+  std::invoke_result_t<Allocate> gauged(std::size_t size, Allocate allocate) {
+    const DeviceIndex device = c10::cuda::current_device();
+    Listener& own = listener(device);
+    Gauge* gauge = own.gauge;
+    if (gauge == nullptr || !gauge->watched() || size == 0) return allocate();
+    const auto bytes = static_cast<std::int64_t>(size);
+    const auto measure = [&] {
+      return own.allocated_bytes = inner_->getDeviceStats(device).allocated_bytes[0].current;
+    };
+    if (bytes > own.threshold_bytes - own.allocated_bytes) {
+      const std::int64_t excess = bytes - (own.threshold_bytes - measure());
+      if (excess > 0) gauge->reclaim(excess);
+    }
+    for (std::int64_t wanted = std::max(bytes, kLeastReclaimBytes);; wanted += wanted / 2) {
+      try {
+        auto result = allocate();
+        gauge->report(measure());
+        return result;
+      } catch (const c10::OutOfMemoryError&) {
+        if (!gauge->reclaim(wanted)) throw;
+      }
+    }
+  }
+
+  CUDAAllocator* inner_ = nullptr;
+  std::array<Listener, std::numeric_limits<DeviceIndex>::max()> listeners_;
+};
+
+}  // namespace
+
+void attach_cuda_gauge(int device, std::shared_ptr<Gauge> gauge) {
+  Listener& listener = GaugedAllocator::get().listener(device);
+  listener.owner = std::move(gauge);
+  listener.gauge = listener.owner.get();
+}
+
+void set_cuda_reclaim_threshold(int device, std::int64_t bytes) {
+  GaugedAllocator::get().listener(device).threshold_bytes = bytes;
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,159 @@
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+#include <thread>
+
+#include <twinmem/stateful_tensor/detail/streams.h>
+
+namespace twinmem::detail {
+namespace {
+
+/// Bulk copies go in slices, so that a small copy of the user's can pass between two.
+constexpr std::int64_t kSliceBytes = std::int64_t{32} << 20;
+/// A lane recycles the events of finished fences once it has this many.
+constexpr std::size_t kEventsBeforePolling = 64;
+constexpr std::size_t kRateSamples = 64;
+constexpr std::int64_t kLeastRateSampleBytes = 4096;
+
+}  // namespace
+
+Stopwatch::~Stopwatch() {
+  if (started_ != nullptr) streams_.spare_timed_.push_back(started_);
+  for (const auto& [start, stop] : pending_) {
+    streams_.spare_timed_.insert(streams_.spare_timed_.end(), {start, stop});
+  }
+}
+
+void Stopwatch::start() {
+  if (started_ == nullptr) started_ = streams_.record_new(stream_, true);
+}
+
+void Stopwatch::stop() {
+  if (started_ == nullptr) return;
+  Event stopped = streams_.record_new(stream_, true);
+  pending_.emplace_back(std::exchange(started_, nullptr), stopped);
+}
+
+bool Stopwatch::collect(bool wait) {
+  Backend& backend = streams_.backend_;
+  for (; !pending_.empty(); pending_.pop_front()) {
+    const auto [start, stop] = pending_.front();
+    if (!backend.done(stop)) {
+      if (!wait) return false;
+      backend.synchronize(stop);
+    }
+    lap_seconds_.push_back(backend.seconds_between(start, stop));
+    streams_.spare_timed_.push_back(start);
+    streams_.spare_timed_.push_back(stop);
+  }
+  return true;
+}
+
+Streams::Streams(Backend& backend) : backend_(backend) {
+  for (std::size_t i = 0; i < kStreamCount; ++i) {
+    lanes_.at(i).rate_laps = std::make_unique<Stopwatch>(*this, static_cast<Stream>(i));
+  }
+}
+
+Streams::~Streams() {
+  for (Lane& lane : lanes_) {
+    lane.rate_laps.reset();
+    for (Event event : lane.events) backend_.destroy_event(event);
+  }
+  for (Event event : spare_) backend_.destroy_event(event);
+  for (Event event : spare_timed_) backend_.destroy_event(event);
+}
+
+Event Streams::record_new(Stream stream, bool timed) {
+  auto& spare = timed ? spare_timed_ : spare_;
+  if (spare.empty()) spare.push_back(backend_.create_event(timed));
+  Event event = spare.back();
+  backend_.record(event, stream);
+  spare.pop_back();
+  return event;
+}
+
+void Streams::pass_front(Lane& lane) {
+  spare_.push_back(lane.events.front());
+  lane.events.pop_front();
+  ++lane.passed;
+}
+
+Fence Streams::mark(Stream stream) {
+  Lane& own = lane(stream);
+  while (own.events.size() >= kEventsBeforePolling && backend_.done(own.events.front())) {
+    pass_front(own);
+  }
+  own.events.push_back(record_new(stream, false));
+  return {stream, own.passed + std::ssize(own.events)};
+}
+
+Fence Streams::copy(Stream stream, void* to, const void* from, std::int64_t bytes) {
+  // The event can be used again at once: a wait refers to the record before it.
+  spare_.push_back(record_new(Stream::Compute, false));
+  backend_.wait(stream, spare_.back());
+  maybe_delay(stream);
+  Lane& own = lane(stream);
+  const bool sampled = own.rate_bytes.size() < kRateSamples && bytes >= kLeastRateSampleBytes;
+  if (sampled) own.rate_laps->start();
+  try {
+    for (std::int64_t offset = 0; offset < bytes; offset += kSliceBytes) {
+      backend_.copy(stream, static_cast<char*>(to) + offset,
+                    static_cast<const char*>(from) + offset, std::min(kSliceBytes, bytes - offset));
+    }
+  } catch (const std::exception&) {
+    // The caller will free the buffers, so the slices already queued must be over first.
+    synchronize(mark(stream));
+    throw;
+  }
+  if (sampled) {
+    own.rate_laps->stop();
+    own.rate_bytes.push_back(bytes);
+  }
+  return mark(stream);
+}
+
+void Streams::wait(Fence fence, Stopwatch* stalls) {
+  Lane& other = lane(fence.stream);
+  if (fence.number <= std::max(other.passed, other.awaited_by_compute)) return;
+  if (stalls != nullptr) stalls->start();
+  backend_.wait(Stream::Compute, other.events[fence.number - other.passed - 1]);
+  other.awaited_by_compute = fence.number;
+  if (stalls != nullptr) stalls->stop();
+}
+
+void Streams::synchronize(Fence fence) {
+  Lane& own = lane(fence.stream);
+  if (fence.number <= own.passed) return;
+  ++synchronizations_;
+  backend_.synchronize(own.events[fence.number - own.passed - 1]);
+  while (own.passed < fence.number) pass_front(own);
+}
+
+void Streams::synchronize() {
+  for (std::size_t i = 0; i < kStreamCount; ++i) synchronize(mark(static_cast<Stream>(i)));
+}
+
+double Streams::bytes_per_second(Stream stream) {
+  Lane& own = lane(stream);
+  own.rate_laps->collect(false);
+  const auto& laps = own.rate_laps->lap_seconds();
+  const double seconds = std::accumulate(laps.begin(), laps.end(), 0.0);
+  const auto first = own.rate_bytes.begin();
+  return seconds > 0 ? std::accumulate(first, first + std::ssize(laps), 0.0) / seconds : 0;
+}
+
+void Streams::inject_delays(double most_seconds, std::uint64_t seed) {
+  most_delay_seconds_ = most_seconds;
+  random_.seed(seed);
+}
+
+void Streams::delay(Stream stream) {
+  // Half of the pauses are left out, so that either side of a race gets to be the faster.
+  const double seconds = std::uniform_real_distribution(-1.0, 1.0)(random_) * most_delay_seconds_;
+  if (seconds <= 0) return;
+  backend_.run(stream,
+               [seconds] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });
+}
+
+}  // namespace twinmem::detail
