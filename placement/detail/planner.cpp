@@ -1,0 +1,184 @@
+#include <algorithm>
+#include <utility>
+
+#include <absl/cleanup/cleanup.h>
+
+#include <twinmem/placement/detail/planner.h>
+#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/size.h>
+
+namespace twinmem::detail {
+namespace {
+
+std::string describe_pinned(const Residency& residency) {
+  constexpr int kMostNamed = 6;
+  std::vector<TensorId> pinned;
+  for (TensorId id = 0; id < residency.id_count(); ++id) {
+    if (residency.entry(id).present && residency.entry(id).pins > 0) pinned.push_back(id);
+  }
+  std::stable_sort(pinned.begin(), pinned.end(), [&](TensorId a, TensorId b) {
+    return residency.entry(a).bytes > residency.entry(b).bytes;
+  });
+  std::string names;
+  for (int i = 0; i < std::min<std::int64_t>(std::ssize(pinned), kMostNamed); ++i) {
+    absl::StrAppend(&names, i == 0 ? "" : ", ", residency.name(pinned[i]), " (",
+                    format_bytes(residency.entry(pinned[i]).bytes), ")");
+  }
+  if (pinned.size() > kMostNamed)
+    absl::StrAppend(&names, " and ", pinned.size() - kMostNamed, " more");
+  if (residency.fixed_bytes() > 0) {
+    absl::StrAppend(&names, names.empty() ? "" : ", with ", format_bytes(residency.fixed_bytes()),
+                    " of buffers");
+  }
+  return names;
+}
+
+}  // namespace
+
+std::int64_t Conditions::hard_limit_bytes() const {
+  return std::min(limits.model_data_bytes,
+                  limits.capacity_bytes - non_model_bytes + reclaimable_bytes);
+}
+
+Planner::Planner(const Residency& residency, std::shared_ptr<PlacementPolicy> policy)
+    : residency_(residency), policy_(std::move(policy)) {
+  if (!policy_) fail<InvalidArgumentError>("the policy is null");
+  request_.candidates = Candidates(residency_);
+  request_.tensors = &residency_;
+}
+
+template <typename Call>
+auto Planner::ask(const char* method, Call call) {
+  asking_ = true;
+  const absl::Cleanup done = [this] { asking_ = false; };
+  ++answer_;
+  try {
+    return call();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    fail<PolicyError>(method, "() of the policy \"", policy_->name(), "\" failed: ", error.what());
+  }
+}
+
+void Planner::describe(const Conditions& conditions) {
+  const ComputeList& list = residency_.list();
+  if (request_.trace != list.trace()) request_.trace = list.trace();
+  request_.warmup = !request_.trace;
+  request_.on_trace = list.on_trace();
+  request_.compute_index = list.index();
+  request_.limits = conditions.limits;
+  request_.non_model_bytes = conditions.non_model_bytes;
+  if (request_.trace && list.index() >= 0) {
+    request_.non_model_bytes =
+        std::max(request_.non_model_bytes, request_.trace->non_model_bytes[list.index()]);
+  }
+  request_.room_bytes = conditions.limits.room_beside(request_.non_model_bytes);
+  request_.model_bytes = residency_.device_bytes();
+  request_.held_bytes = residency_.held_bytes();
+  request_.demand_bytes = residency_.demand_bytes();
+  request_.needed_bytes = 0;
+  mentioned_in_.resize(residency_.id_count());
+}
+
+void Planner::check_fit(const Conditions& conditions) const {
+  const std::int64_t needed = request_.model_bytes - request_.held_bytes + request_.demand_bytes;
+  const std::int64_t limit = conditions.hard_limit_bytes();
+  if (needed <= limit || request_.demand_bytes == 0) return;
+  const std::string cause =
+      needed > conditions.limits.model_data_bytes
+          ? text("model_data_limit is ", format_bytes(conditions.limits.model_data_bytes),
+                 ". Raise it to at least ", needed, " bytes")
+          : text("only ", format_bytes(std::max<std::int64_t>(limit, 0)),
+                 " is free: other data takes ", format_bytes(conditions.non_model_bytes),
+                 " of the capacity of ", format_bytes(conditions.limits.capacity_bytes),
+                 ". Raise the memory limit or use a smaller batch");
+  fail<OutOfMemoryError>(format_bytes(needed), " of model data must be on the device at once, but ",
+                         cause, ". In use: ", describe_pinned(residency_));
+}
+
+bool Planner::first_mention(const char* method, TensorId id) {
+  if (id < 0 || id >= residency_.id_count()) {
+    fail<PolicyError>(method, "() of the policy \"", policy_->name(), "\" named the unknown id ",
+                      id);
+  }
+  return std::exchange(mentioned_in_[id], answer_) != answer_;
+}
+
+std::int64_t Planner::accept_prefetch(std::int64_t spare_bytes) {
+  const Prefetch answer = ask("prefetch", [&] { return policy_->prefetch(request_); });
+  for (const TensorId id : answer.write_back) {
+    if (!first_mention("prefetch", id)) continue;
+    const auto& entry = residency_.entry(id);
+    if (entry.evictable() && entry.dirty) decision_.write_back.push_back(id);
+  }
+  ++answer_;
+  std::int64_t bytes = 0;
+  bool fits = true;
+  for (const TensorId id : answer.fetch) {
+    if (!first_mention("prefetch", id)) continue;
+    const auto& entry = residency_.entry(id);
+    if (!entry.present || entry.on_device || entry.pins > 0) continue;
+    fits = fits && bytes + entry.bytes <= spare_bytes;
+    if (!fits) continue;
+    bytes += entry.bytes;
+    decision_.prefetch.push_back(id);
+  }
+  return bytes;
+}
+
+void Planner::choose_victims(std::int64_t needed_bytes, std::vector<TensorId>& victims) {
+  request_.needed_bytes = std::min(needed_bytes, request_.held_bytes);
+  if (request_.needed_bytes <= 0) return;
+  std::int64_t freed = 0;
+  for (const TensorId id : ask("evict", [&] { return policy_->evict(request_); })) {
+    if (freed >= request_.needed_bytes) break;
+    const char* fault = nullptr;
+    if (!first_mention("evict", id)) {
+      fault = "twice";
+    } else if (residency_.entry(id).pins > 0) {
+      fault = "which is pinned";
+    } else if (!residency_.entry(id).on_device) {
+      fault = "which is not on the device";
+    }
+    if (fault != nullptr) {
+      fail<PolicyError>("evict() of the policy \"", policy_->name(), "\" named ",
+                        residency_.name(id), " (id ", id, "), ", fault);
+    }
+    victims.push_back(id);
+    freed += residency_.entry(id).bytes;
+  }
+  if (freed < request_.needed_bytes) {
+    fail<PolicyError>("evict() of the policy \"", policy_->name(), "\" freed ", freed, " of the ",
+                      request_.needed_bytes, " bytes needed, with ", request_.held_bytes,
+                      " on offer");
+  }
+}
+
+std::int64_t Planner::budget_bytes(const Conditions& conditions) {
+  describe(conditions);
+  const std::int64_t budget = ask("budget_bytes", [&] { return policy_->budget_bytes(request_); });
+  return std::max<std::int64_t>(0, std::min(budget, conditions.hard_limit_bytes()));
+}
+
+const Decision& Planner::decide(const Conditions& conditions) {
+  decision_.write_back.clear();
+  decision_.evict.clear();
+  decision_.prefetch.clear();
+  decision_.demand = residency_.demand();
+  const std::int64_t budget = budget_bytes(conditions);
+  check_fit(conditions);
+  const std::int64_t wanted = request_.model_bytes + request_.demand_bytes;
+  const std::int64_t ahead = accept_prefetch(budget - (wanted - request_.held_bytes));
+  choose_victims(wanted + ahead - budget, decision_.evict);
+  return decision_;
+}
+
+std::vector<TensorId> Planner::relieve(std::int64_t bytes, const Conditions& conditions) {
+  describe(conditions);
+  std::vector<TensorId> victims;
+  choose_victims(bytes, victims);
+  return victims;
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include <twinmem/placement/detail/residency.h>
+#include <twinmem/placement/policy.h>
+
+namespace twinmem::detail {
+
+/// What the device looks like at one adjustment.
+struct Conditions {
+  PlacementLimits limits;
+  /// Device memory that is not this manager's model data, now.
+  std::int64_t non_model_bytes = 0;
+  /// The part of that which other managers of the device can evict.
+  std::int64_t reclaimable_bytes = 0;
+
+  /// The most model data that the device can take now, slack included.
+  [[nodiscard]] std::int64_t hard_limit_bytes() const;
+};
+
+/// Moves to carry out, in this order.
+struct Decision {
+  std::vector<TensorId> write_back;
+  std::vector<TensorId> evict;
+  /// Needed now.
+  std::vector<TensorId> demand;
+  std::vector<TensorId> prefetch;
+};
+
+/// Asks a policy and checks its answers. It changes nothing, so a refused answer moves nothing.
+class Planner {
+ public:
+  Planner(const Residency& residency, std::shared_ptr<PlacementPolicy> policy);
+
+  /// The result is good until the next call. Throws OutOfMemoryError if the pinned tensors do not
+  /// fit, and PolicyError if the policy fails.
+  const Decision& decide(const Conditions& conditions);
+  /// Victims that free `bytes`, or all that can be freed, for an allocation that found no memory.
+  std::vector<TensorId> relieve(std::int64_t bytes, const Conditions& conditions);
+  /// The model data that the policy would keep on the device now.
+  std::int64_t budget_bytes(const Conditions& conditions);
+
+  /// Whether a call into the policy is under way.
+  [[nodiscard]] bool asking() const { return asking_; }
+  [[nodiscard]] const PlacementPolicy& policy() const { return *policy_; }
+
+ private:
+  template <typename Call>
+  auto ask(const char* method, Call call);
+  void describe(const Conditions& conditions);
+  void check_fit(const Conditions& conditions) const;
+  std::int64_t accept_prefetch(std::int64_t spare_bytes);
+  void choose_victims(std::int64_t needed_bytes, std::vector<TensorId>& victims);
+  /// Refuses an unknown id. Returns false if `id` was already seen in this answer.
+  bool first_mention(const char* method, TensorId id);
+
+  const Residency& residency_;
+  std::shared_ptr<PlacementPolicy> policy_;
+  EvictionRequest request_;
+  Decision decision_;
+  /// For each id, the number of the last answer that named it.
+  std::vector<std::int64_t> mentioned_in_;
+  std::int64_t answer_ = 0;
+  bool asking_ = false;
+};
+
+}  // namespace twinmem::detail

@@ -1,0 +1,181 @@
+#include <algorithm>
+
+#include <twinmem/placement/detail/residency.h>
+#include <twinmem/stateful_tensor/detail/fail.h>
+
+namespace twinmem::detail {
+
+void Residency::count(const Entry& entry, std::int64_t sign) {
+  if (!entry.present) return;
+  const std::int64_t bytes = sign * entry.bytes;
+  (entry.on_device ? device_bytes_ : host_bytes_) += bytes;
+  if (entry.demanded()) demand_bytes_ += bytes;
+  if (entry.evictable()) {
+    held_bytes_ += bytes;
+    held_count_ += sign;
+  }
+}
+
+template <typename Edit>
+void Residency::change(TensorId id, Edit edit) {
+  Entry& entry = entries_[id];
+  const bool was_demanded = entry.demanded();
+  if (entry.evictable()) rank(id, false);
+  count(entry, -1);
+  edit(entry);
+  count(entry, 1);
+  if (entry.evictable()) rank(id, true);
+  if (entry.demanded() && !was_demanded) demand_.push_back(id);
+  if (was_demanded && !entry.demanded()) {
+    demand_.erase(std::find(demand_.begin(), demand_.end(), id));
+  }
+}
+
+TensorId Residency::add(std::string name, TensorKind kind) {
+  entries_.push_back({.kind = kind});
+  labels_.push_back({.name = std::move(name)});
+  return id_count() - 1;
+}
+
+void Residency::describe(TensorId id, std::string name, TensorKind kind) {
+  labels_[id].name = std::move(name);
+  entries_[id].kind = kind;
+}
+
+void Residency::set_payload(TensorId id, std::int64_t bytes, Place place) {
+  if (std::exchange(labels_[id].traced_bytes, bytes) != bytes) list_.invalidate();
+  change(id, [&](Entry& entry) {
+    entry.bytes = bytes;
+    entry.present = true;
+    entry.on_device = place == Place::Device;
+    entry.dirty = entry.on_device;
+  });
+}
+
+void Residency::clear_payload(TensorId id) {
+  if (!entries_[id].present) return;
+  list_.record_free(id);
+  change(id, [](Entry& entry) {
+    entry.bytes = 0;
+    entry.present = false;
+    entry.on_device = false;
+    entry.dirty = false;
+  });
+}
+
+void Residency::add_fixed_bytes(std::int64_t bytes) {
+  fixed_bytes_ += bytes;
+  list_.invalidate();
+}
+
+bool Residency::pin(TensorId id, Access access) {
+  const bool outermost = entries_[id].pins == 0;
+  change(id, [&](Entry& entry) {
+    if (entry.pins++ > 0) return;
+    entry.use_handle = list_.begin_use(id, access);
+    entry.last_use = use_count_++;
+  });
+  if (access != Access::Read) mark_written(id);
+  return outermost;
+}
+
+void Residency::unpin(TensorId id) {
+  change(id, [&](Entry& entry) {
+    if (--entry.pins > 0) return;
+    list_.end_use(std::exchange(entry.use_handle, ComputeList::kUnrecorded));
+    entry.writing = false;
+  });
+}
+
+void Residency::mark_written(TensorId id) {
+  Entry& entry = entries_[id];
+  entry.writing = entry.pins > 0;
+  entry.dirty = entry.on_device;
+  list_.mark_written(entry.use_handle);
+}
+
+void Residency::moved(TensorId id, Place place) {
+  change(id, [&](Entry& entry) {
+    entry.on_device = place == Place::Device;
+    entry.dirty = entry.on_device && entry.writing;
+  });
+}
+
+bool Residency::end_iteration() {
+  const bool kept = list_.end_iteration([&](Trace& trace) {
+    trace.fixed_bytes = fixed_bytes_;
+    trace.tensors.resize(entries_.size());
+    for (const TensorUse& use : trace.uses) trace.tensors[use.id].bytes = 1;
+    for (const TensorFree& freed : trace.frees) trace.tensors[freed.id].bytes = 1;
+    for (TensorId id = 0; id < id_count(); ++id) {
+      const bool existed = entries_[id].present || trace.tensors[id].bytes != 0;
+      trace.tensors[id] = {name(id), entries_[id].kind, existed ? labels_[id].traced_bytes : 0};
+    }
+  });
+  for (Entry& entry : entries_) entry.use_handle = ComputeList::kUnrecorded;
+  iteration_start_ = use_count_;
+  // A policy that no longer walks an order, as after warm-up, should not pay for its upkeep.
+  rankings_ = {};
+  return kept;
+}
+
+Candidate Residency::tensor(TensorId id) const {
+  if (id < 0 || id >= id_count()) fail<PolicyError>("no tensor has the id ", id);
+  const Entry& entry = entries_[id];
+  return {.id = id,
+          .name = name(id),
+          .kind = entry.kind,
+          .bytes = entry.bytes,
+          .dirty = entry.dirty,
+          .on_device = entry.on_device,
+          .pinned = entry.pins > 0,
+          .last_use = entry.last_use - iteration_start_,
+          .next_use = list_.next_use(id)};
+}
+
+Residency::Key Residency::key(Order order, TensorId id) const {
+  if (order == Order::Registration) return {0, id};
+  if (order == Order::LeastRecentlyUsed) return {entries_[id].last_use, id};
+  const std::int64_t next = list_.next_use(id);
+  const bool tied = order == Order::FurthestInIteration && next != kNever &&
+                    next >= std::ssize(list_.trace()->uses);
+  return {tied ? -kNever : -next, id};
+}
+
+void Residency::drop_outdated_rankings() const {
+  if (std::exchange(ranked_at_jump_, list_.jumps()) == list_.jumps()) return;
+  for (const Order order : {Order::FurthestNextUse, Order::FurthestInIteration}) {
+    rankings_.at(static_cast<std::size_t>(order)) = {};
+  }
+}
+
+void Residency::rank(TensorId id, bool evictable) {
+  drop_outdated_rankings();
+  for (std::size_t order = 0; order < rankings_.size(); ++order) {
+    Ranking& ranking = rankings_[order];
+    if (!ranking.kept) continue;
+    const Key ranked = key(static_cast<Order>(order), id);
+    if (evictable) {
+      ranking.keys.insert(ranked);
+    } else {
+      ranking.keys.erase(ranked);
+    }
+  }
+}
+
+std::optional<TensorId> Residency::candidate_after(Order order,
+                                                   std::optional<TensorId> previous) const {
+  drop_outdated_rankings();
+  Ranking& ranking = rankings_.at(static_cast<std::size_t>(order));
+  if (!ranking.kept) {
+    for (TensorId id = 0; id < id_count(); ++id) {
+      if (entries_[id].evictable()) ranking.keys.insert(key(order, id));
+    }
+    ranking.kept = true;
+  }
+  const auto next =
+      previous ? ranking.keys.upper_bound(key(order, tensor(*previous).id)) : ranking.keys.begin();
+  return next == ranking.keys.end() ? std::nullopt : std::optional(next->second);
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <absl/container/btree_set.h>
+
+#include <twinmem/placement/policy.h>
+#include <twinmem/tracer/detail/compute_list.h>
+
+namespace twinmem::detail {
+
+/// Where each tensor is, whether it is pinned or dirty, and the totals. It moves nothing: whoever
+/// moves a tensor reports that here afterwards. Every call is O(log n) or better.
+class Residency final : public TensorTable {
+ public:
+  /// The part of a tensor's record that every use touches.
+  struct Entry {
+    std::int64_t bytes = 0;
+    std::int64_t last_use = -1;
+    std::int64_t use_handle = ComputeList::kUnrecorded;
+    std::int32_t pins = 0;
+    TensorKind kind = TensorKind::Other;
+    bool present = false;
+    bool on_device = false;
+    /// On the device, with no valid host copy.
+    bool dirty = false;
+    /// A use that holds a pin writes it.
+    bool writing = false;
+
+    [[nodiscard]] bool evictable() const { return present && on_device && pins == 0; }
+    [[nodiscard]] bool demanded() const { return present && !on_device && pins > 0; }
+  };
+
+  explicit Residency(std::int64_t most_uses = ComputeList::kDefaultMostUses) : list_(most_uses) {}
+
+  /// A new id, with no payload.
+  TensorId add(std::string name, TensorKind kind);
+  void describe(TensorId id, std::string name, TensorKind kind);
+  /// A payload on the device has no host copy yet, so it is dirty.
+  void set_payload(TensorId id, std::int64_t bytes, Place place);
+  void clear_payload(TensorId id);
+  void add_fixed_bytes(std::int64_t bytes);
+
+  /// Pins are counted, and only the outermost is a use in the compute list. Returns whether it was.
+  bool pin(TensorId id, Access access);
+  void unpin(TensorId id);
+  void mark_written(TensorId id);
+
+  void moved(TensorId id, Place place);
+  void written_back(TensorId id) { entries_[id].dirty = false; }
+  /// The host copy of a tensor on the device is stale or gone, though no use wrote it.
+  void mark_dirty(TensorId id) { entries_[id].dirty = true; }
+
+  /// Returns whether the iteration kept to the trace.
+  bool end_iteration();
+
+  [[nodiscard]] const Entry& entry(TensorId id) const { return entries_[id]; }
+  [[nodiscard]] const std::string& name(TensorId id) const { return labels_[id].name; }
+  [[nodiscard]] ComputeList& list() { return list_; }
+  [[nodiscard]] const ComputeList& list() const { return list_; }
+  /// Pinned tensors that are not on the device, in order of use.
+  [[nodiscard]] const std::vector<TensorId>& demand() const { return demand_; }
+  /// Model data on the device, the fixed part included.
+  [[nodiscard]] std::int64_t device_bytes() const { return device_bytes_ + fixed_bytes_; }
+  [[nodiscard]] std::int64_t host_bytes() const { return host_bytes_; }
+  [[nodiscard]] std::int64_t held_bytes() const { return held_bytes_; }
+  [[nodiscard]] std::int64_t demand_bytes() const { return demand_bytes_; }
+  [[nodiscard]] std::int64_t fixed_bytes() const { return fixed_bytes_; }
+
+  [[nodiscard]] TensorId id_count() const override {
+    return static_cast<TensorId>(entries_.size());
+  }
+  [[nodiscard]] Candidate tensor(TensorId id) const override;
+  [[nodiscard]] std::int64_t candidate_count() const override { return held_count_; }
+  [[nodiscard]] std::optional<TensorId> candidate_after(
+      Order order, std::optional<TensorId> previous) const override;
+
+ private:
+  struct Label {
+    std::string name;
+    /// The size of the latest payload, which the trace needs also when that is gone.
+    std::int64_t traced_bytes = 0;
+  };
+  using Key = std::pair<std::int64_t, TensorId>;
+  /// The evictable tensors in one order. It is built when first asked for, then kept up.
+  struct Ranking {
+    absl::btree_set<Key> keys;
+    bool kept = false;
+  };
+
+  /// Applies `edit` to an entry and brings the totals and rankings up to date.
+  template <typename Edit>
+  void change(TensorId id, Edit edit);
+  void count(const Entry& entry, std::int64_t sign);
+  void rank(TensorId id, bool evictable);
+  void drop_outdated_rankings() const;
+  [[nodiscard]] Key key(Order order, TensorId id) const;
+
+  ComputeList list_;
+  std::vector<Entry> entries_;
+  std::vector<Label> labels_;
+  std::vector<TensorId> demand_;
+  mutable std::array<Ranking, 4> rankings_;
+  mutable std::int64_t ranked_at_jump_ = 0;
+  std::int64_t use_count_ = 0;
+  std::int64_t iteration_start_ = 0;
+  std::int64_t device_bytes_ = 0;
+  std::int64_t host_bytes_ = 0;
+  std::int64_t held_bytes_ = 0;
+  std::int64_t held_count_ = 0;
+  std::int64_t demand_bytes_ = 0;
+  std::int64_t fixed_bytes_ = 0;
+};
+
+}  // namespace twinmem::detail

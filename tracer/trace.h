@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include <twinmem/stateful_tensor/tensor_state.h>
+
+namespace twinmem {
+
+/// The `next_use` of a tensor for which no use is known.
+inline constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
+
+enum class Access : std::uint8_t {
+  Read,
+  Write,
+  /// The tensor comes into being on the device, as a gradient does. It needs room but no copy.
+  Create,
+};
+
+/// One entry of the compute list.
+struct TensorUse {
+  TensorId id = 0;
+  Access access = Access::Read;
+  /// The layout was adjusted after this use. The uses since the previous adjustment form a group,
+  /// and the time until the next one is that group's period.
+  bool adjusts = false;
+  /// The first index at which the tensor is no longer pinned by this use.
+  std::int64_t released_at = 0;
+
+  bool operator==(const TensorUse&) const = default;
+};
+
+/// A payload that went away just before the use at `index`, as a gradient does in `zero_grad`.
+struct TensorFree {
+  TensorId id = 0;
+  std::int64_t index = 0;
+
+  bool operator==(const TensorFree&) const = default;
+};
+
+struct TracedTensor {
+  std::string name;
+  TensorKind kind = TensorKind::Other;
+  /// Zero for an id that held no payload in the iteration.
+  std::int64_t bytes = 0;
+};
+
+/// What one iteration used, and in what order. It is a hint: no result depends on it.
+struct Trace {
+  /// Indexed by id.
+  std::vector<TracedTensor> tensors;
+  /// The compute list.
+  std::vector<TensorUse> uses;
+  std::vector<TensorFree> frees;
+  /// For each use, the peak of device memory other than model data in its group's period.
+  std::vector<std::int64_t> non_model_bytes;
+  /// For each use that adjusts, the compute time of its period without stalls; zero for the others.
+  /// Empty until the times are known.
+  std::vector<double> period_seconds;
+  /// Model data that never leaves the device, such as a module's buffers.
+  std::int64_t fixed_bytes = 0;
+  /// Zero when not measured.
+  double h2d_bytes_per_second = 0;
+  double d2h_bytes_per_second = 0;
+};
+
+}  // namespace twinmem
