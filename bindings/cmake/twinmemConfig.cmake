@@ -1,0 +1,2 @@
+include(${CMAKE_CURRENT_LIST_DIR}/LibTorch.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/twinmemTargets.cmake)

@@ -1,0 +1,35 @@
+# pybind11 is the copy in PyTorch's include folder: tensors and errors cross between the two modules.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+Python_add_library(_core MODULE WITH_SOABI ${sources})
+target_link_libraries(_core PRIVATE twinmem twinmem_common ${TORCH_ROOT}/lib/libtorch_python.so)
+target_link_options(_core PRIVATE LINKER:--as-needed)
+# The module only forwards calls, and compiles in half the time this way.
+target_compile_options(_core PRIVATE -Os)
+
+# The package carries libtwinmem and Abseil in lib/. An RPATH, unlike a RUNPATH, also serves the
+# libraries that Abseil's own libraries need. PyTorch's are already loaded by the time of the import.
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
+if(SKBUILD)
+  set_target_properties(twinmem PROPERTIES INSTALL_RPATH "$ORIGIN")
+  target_link_options(twinmem PRIVATE LINKER:--disable-new-dtags)
+endif()
+
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.version('torch'))"
+  OUTPUT_VARIABLE torch_version OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+file(CONFIGURE OUTPUT _built_for.txt CONTENT "${torch_version}\n")
+
+install(TARGETS _core DESTINATION twinmem COMPONENT python)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_built_for.txt DESTINATION twinmem COMPONENT python)
+install(DIRECTORY twinmem DESTINATION . COMPONENT python PATTERN __pycache__ EXCLUDE)
+install(TARGETS twinmem LIBRARY DESTINATION twinmem/lib COMPONENT python)
+install(CODE [[
+  file(GET_RUNTIME_DEPENDENCIES LIBRARIES $<TARGET_FILE:twinmem> $<TARGET_FILE:_core>
+       RESOLVED_DEPENDENCIES_VAR libraries PRE_INCLUDE_REGEXES "^libabsl" PRE_EXCLUDE_REGEXES ".*")
+  foreach(library ${libraries})
+    get_filename_component(name ${library} NAME)
+    file(REAL_PATH ${library} real)
+    file(INSTALL ${real} DESTINATION ${CMAKE_INSTALL_PREFIX}/twinmem/lib RENAME ${name})
+  endforeach()
+]] COMPONENT python)

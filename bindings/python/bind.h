@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <twinmem/placement/policies.h>
+#include <twinmem/stateful_tensor/size.h>
+
+namespace twinmem::python {
+
+namespace py = pybind11;
+using namespace py::literals;
+/// For calls that may wait for the device.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_errors();
+void bind_tensors(py::module_& module);
+void bind_tracer(py::module_& module);
+void bind_placement(py::module_& module);
+void bind_runtime(py::module_& module);
+
+/// A number, a text or None. Anything else is an InvalidArgumentError that names `what`.
+std::optional<Size> to_size(py::handle value, const char* what);
+/// "host" or "cpu"; "device" or "cuda".
+Place to_place(const std::string& name);
+/// A name or a policy object.
+PolicyChoice to_policy(py::handle policy);
+TensorKind to_kind(py::handle kind);
+py::object from_kind(TensorKind kind);
+
+}  // namespace twinmem::python

@@ -1,0 +1,63 @@
+// Gives C++ errors their Python types, and lets the library give up the GIL while it waits.
+#include <torch/csrc/Exceptions.h>
+
+#include <twinmem/stateful_tensor/detail/lock.h>
+
+#include "bind.h"
+
+namespace twinmem::python {
+namespace {
+
+const char* type_name(const Error& error) {
+  if (dynamic_cast<const InvalidArgumentError*>(&error) != nullptr) return "InvalidArgumentError";
+  if (dynamic_cast<const StateError*>(&error) != nullptr) return "StateError";
+  if (dynamic_cast<const OutOfMemoryError*>(&error) != nullptr) return "OutOfMemoryError";
+  if (dynamic_cast<const HostMemoryError*>(&error) != nullptr) return "HostMemoryError";
+  if (dynamic_cast<const PolicyError*>(&error) != nullptr) return "PolicyError";
+  if (dynamic_cast<const DeviceError*>(&error) != nullptr) return "DeviceError";
+  return "Error";
+}
+
+void set_python_error(const Error& error) {
+  const py::object type = py::module_::import("twinmem._errors").attr(type_name(error));
+  py::set_error(type, py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+}
+
+void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    set_python_error(error);
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(thrown);
+  } catch (const python_error&) {
+    torch::translate_exception_to_python(thrown);
+  }
+}
+
+/// PyTorch turns any other C++ exception into RuntimeError, but hands a python_error on as it is.
+void rethrow_as_python_error(const Error& error) {
+  if (Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire gil;
+  set_python_error(error);
+  python_error carried;
+  carried.persist();
+  throw std::move(carried);
+}
+
+void* release_gil() {
+  return Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
+}
+
+}  // namespace
+
+void bind_errors() {
+  py::register_local_exception_translator(&translate);
+  detail::set_language_hooks(
+      {.before_blocking = &release_gil,
+       .after_blocking =
+           [](void* state) { PyEval_RestoreThread(static_cast<PyThreadState*>(state)); },
+       .rethrow_through_torch = &rethrow_as_python_error});
+}
+
+}  // namespace twinmem::python

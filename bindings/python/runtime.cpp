@@ -1,0 +1,168 @@
+#include <twinmem/runtime/detail/runtime_core.h>
+#include <twinmem/runtime/stateful_tensor_manager.h>
+#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/lock.h>
+
+#include "torch_casts.h"
+
+namespace twinmem::python {
+namespace {
+
+using Named = std::vector<std::pair<std::string, at::Tensor>>;
+
+std::vector<NamedTensor> to_named(const Named& pairs) {
+  std::vector<NamedTensor> tensors;
+  tensors.reserve(pairs.size());
+  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
+  return tensors;
+}
+
+void bind_statistics(py::module_& module) {
+  const auto by_kind = [](auto member) {
+    return [member](const IterationStats& stats) {
+      py::dict bytes;
+      for (std::size_t kind = 0; kind < kTensorKindCount; ++kind) {
+        bytes[py::cast(to_string(static_cast<TensorKind>(kind)))] = (stats.*member).at(kind);
+      }
+      return bytes;
+    };
+  };
+  py::class_<IterationStats>(module, "IterationStats",
+                             "What one iteration moved, or the sum over all.")
+      .def_readonly("iteration", &IterationStats::iteration)
+      .def_readonly("steady", &IterationStats::steady)
+      .def_readonly("h2d_bytes", &IterationStats::h2d_bytes)
+      .def_readonly("d2h_bytes", &IterationStats::d2h_bytes)
+      .def_readonly("move_volume", &IterationStats::move_volume)
+      .def_property_readonly("h2d_bytes_by_kind", by_kind(&IterationStats::h2d_bytes_by_kind))
+      .def_property_readonly("d2h_bytes_by_kind", by_kind(&IterationStats::d2h_bytes_by_kind))
+      .def_readonly("evictions", &IterationStats::evictions)
+      .def_readonly("peak_model_bytes", &IterationStats::peak_model_bytes)
+      .def_readonly("peak_device_bytes", &IterationStats::peak_device_bytes)
+      .def_readonly("peak_host_bytes", &IterationStats::peak_host_bytes)
+      .def_property_readonly("stall_seconds",
+                             [](const IterationStats& stats) {
+                               const py::gil_scoped_release released;
+                               return stats.stall_seconds();
+                             })
+      .def("__repr__", [](const IterationStats& stats) {
+        return detail::text("IterationStats(iteration=", stats.iteration,
+                            ", h2d_bytes=", stats.h2d_bytes, ", d2h_bytes=", stats.d2h_bytes,
+                            ", evictions=", stats.evictions,
+                            ", peak_model_bytes=", stats.peak_model_bytes,
+                            ", peak_device_bytes=", stats.peak_device_bytes, ")");
+      });
+
+  py::class_<Ledger>(module, "Ledger", "Bytes of payload by place and state.")
+      .def(
+          "bytes",
+          [](const Ledger& ledger, const std::string& place, std::optional<TensorState> state) {
+            return state ? ledger.bytes(to_place(place), *state) : ledger.bytes(to_place(place));
+          },
+          "place"_a, "state"_a = py::none());
+}
+
+void bind_managers(py::module_& module) {
+  py::class_<Manager, std::shared_ptr<Manager>>(module, "Manager")
+      .def("end_iteration", &Manager::end_iteration, WithoutGil())
+      .def_property_readonly("cpu_gpu_move_volume", &Manager::cpu_gpu_move_volume)
+      .def_property_readonly("last_iteration", &Manager::last_iteration)
+      .def_property_readonly("history", &Manager::history)
+      .def_property_readonly("totals", &Manager::totals)
+      .def(
+          "model_bytes",
+          [](const Manager& manager, const std::string& place) {
+            return manager.model_bytes(to_place(place));
+          },
+          "place"_a = "device")
+      .def_property_readonly("warmup", &Manager::warmup)
+      .def_property_readonly("memory_stats", &Manager::memory_stats)
+      .def_property_readonly("device", [](const Manager& manager) { return manager.device(); });
+
+  py::class_<StatefulTensorManager, Manager, std::shared_ptr<StatefulTensorManager>>(
+      module, "StatefulTensorManager", "Places stateful tensors for a loop that owns them.")
+      .def(py::init([](py::handle device, py::handle policy, py::handle memory_limit,
+                       py::handle model_data_limit, py::handle host_limit) {
+             const Limits limits{to_size(memory_limit, "memory_limit"),
+                                 to_size(model_data_limit, "model_data_limit"),
+                                 to_size(host_limit, "host_limit")};
+             return std::make_shared<StatefulTensorManager>(to_device(device), to_policy(policy),
+                                                            limits);
+           }),
+           "device"_a = "auto", "policy"_a = "auto", py::kw_only(), "memory_limit"_a = py::none(),
+           "model_data_limit"_a = py::none(), "host_limit"_a = py::none())
+      .def("register", &StatefulTensorManager::register_tensor, "tensor"_a, WithoutGil())
+      .def("unregister", &StatefulTensorManager::unregister_tensor, "tensor"_a, WithoutGil())
+      .def("adjust_layout", &StatefulTensorManager::adjust_layout, WithoutGil())
+      .def("reset", &StatefulTensorManager::reset, WithoutGil())
+      .def_property_readonly("ledger", &StatefulTensorManager::ledger);
+}
+
+/// The model's hooks keep the runtime alive, so when Python drops it the model is going too, and
+/// copying everything back would be wasted.
+void drop_runtime(Runtime* runtime) {
+  if (detail::in_forked_child()) return;
+  detail::Lock::run_when_idle([runtime] {
+    const std::unique_ptr<Runtime> owned(runtime);
+    owned->core().abandon();
+  });
+}
+
+}  // namespace
+
+void bind_runtime(py::module_& module) {
+  bind_statistics(module);
+  bind_managers(module);
+
+  const py::class_<detail::Units::Call, std::shared_ptr<detail::Units::Call>> call(module,
+                                                                                   "UnitCall");
+  py::class_<Runtime, Manager, std::shared_ptr<Runtime>>(module, "Runtime")
+      .def(py::init([](const Named& weights, const Named& buffers, py::handle device,
+                       py::handle memory_limit, py::handle model_data_limit, py::handle host_limit,
+                       py::handle policy) {
+        const ManageOptions options{to_device(device), to_size(memory_limit, "memory_limit"),
+                                    to_size(model_data_limit, "model_data_limit"),
+                                    to_size(host_limit, "host_limit"), to_policy(policy)};
+        const py::gil_scoped_release released;
+        return std::shared_ptr<Runtime>(
+            new Runtime({to_named(weights), to_named(buffers)}, options), &drop_runtime);
+      }))
+      .def(
+          "use",
+          [](Runtime& runtime, const std::vector<at::Tensor>& tensors, bool write) {
+            return Token{runtime.use(tensors, write)};
+          },
+          WithoutGil())
+      .def("close", &Runtime::close, WithoutGil())
+      .def_property_readonly("closed", &Runtime::closed)
+      .def("check_training",
+           [](Runtime& runtime, std::int64_t extra_bytes, std::int64_t op_bytes,
+              const at::Tensor& weight) {
+             runtime.core().check_training(extra_bytes, op_bytes, weight);
+           })
+      .def("take_weights",
+           [](Runtime& runtime, const std::vector<at::Tensor>& weights, const py::list& names) {
+             const auto name_at = [&](std::size_t i) {
+               return i < names.size() ? names[i].cast<std::string>() : "";
+             };
+             runtime.core().take_weights(weights, name_at);
+           })
+      .def("take_state", [](Runtime& runtime, const at::Tensor& weight, const std::string& key,
+                            const at::Tensor& state,
+                            bool is_new) { runtime.core().take_state(weight, key, state, is_new); })
+      .def(
+          "enter_unit",
+          [](Runtime& runtime, std::vector<at::Tensor> tensors) {
+            return runtime.core().enter_unit(std::move(tensors));
+          },
+          WithoutGil())
+      .def("leave_unit",
+           [](Runtime& runtime, detail::Units::Call& call, const std::vector<at::Tensor>& outputs,
+              bool pin_backward) { runtime.core().leave_unit(call, outputs, pin_backward); })
+      .def("begin_step",
+           [](Runtime& runtime, bool adopt) { return Token{runtime.core().begin_step(adopt)}; })
+      .def_property_readonly("piece_bytes",
+                             [](const Runtime& runtime) { return runtime.core().piece_bytes(); });
+}
+
+}  // namespace twinmem::python

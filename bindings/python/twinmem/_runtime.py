@@ -1,0 +1,175 @@
+"""`manage` and the runtime that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from twinmem import _core
+from twinmem._errors import InvalidArgumentError
+from twinmem._stepping import ManagedStep
+from twinmem._units import hook_units, tensors_in
+
+Size = int | float | str
+
+
+class Runtime:
+    """Places a model's weights, gradients and optimizer state. Get one from `manage`."""
+
+    def __init__(self, core: _core.Runtime, model: nn.Module) -> None:
+        self._core = core
+        self._units = hook_units(core, model)
+        self._steps: list[ManagedStep] = []
+        self._stepped: set[ManagedStep] = set()
+
+    def manage_optimizer(self, optimizer: Optimizer) -> None:
+        """Manages the optimizer's state, and ends an iteration at its `step()`.
+
+        With several optimizers, the iteration ends when all have stepped or one steps again.
+        """
+        _check_optimizer(optimizer)
+        if all(step.optimizer is not optimizer for step in self._steps):
+            self._steps.append(ManagedStep(self._core, optimizer, self._after_step))
+
+    def _after_step(self, step: ManagedStep) -> None:
+        again = step in self._stepped
+        self._stepped.add(step)
+        if again or len(self._stepped) == len(self._steps):
+            self.end_iteration()
+
+    def end_iteration(self) -> None:
+        """Ends the iteration. Only a loop without a managed optimizer needs to call it."""
+        self._stepped.clear()
+        for unit in self._units:
+            unit.forget_calls()
+        self._core.end_iteration()
+
+    @contextlib.contextmanager
+    def use(
+        self, tensors: torch.Tensor | nn.Module | Iterable[torch.Tensor], write: bool = False
+    ) -> Iterator[None]:
+        """Keeps tensors on the device, for code that takes raw pointers. Say if it writes them."""
+        if isinstance(tensors, nn.Module):
+            tensors = tensors.parameters()
+        nest = tensors if isinstance(tensors, (torch.Tensor, dict)) else list(tensors)
+        with self._core.use(list(tensors_in(nest)), write):
+            yield
+
+    def close(self) -> None:
+        """Gives back a plain model and optimizer, all memory, and the allocator's cap.
+
+        Tensors return to the device they came from, or to the CPU if they do not fit there.
+        """
+        self._core.close()
+        while self._units:
+            self._units.pop().remove()
+        while self._steps:
+            self._steps.pop().remove()
+
+    def __enter__(self) -> Runtime:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def closed(self) -> bool:
+        return self._core.closed
+
+    @property
+    def device(self) -> torch.device:
+        """Where to put inputs. On the emulated device that is the CPU."""
+        return self._core.device.torch_device
+
+    @property
+    def managed_device(self) -> _core.Device:
+        """The `twinmem.Device`, with its name, capacity and allocated bytes."""
+        return self._core.device
+
+    @property
+    def cpu_gpu_move_volume(self) -> int:
+        """Bytes moved in both directions so far in this iteration."""
+        return self._core.cpu_gpu_move_volume
+
+    @property
+    def last_iteration(self) -> _core.IterationStats | None:
+        return self._core.last_iteration
+
+    @property
+    def history(self) -> list[_core.IterationStats]:
+        """The last 1,000 iterations, oldest first."""
+        return self._core.history
+
+    @property
+    def totals(self) -> _core.IterationStats:
+        """Sums and peaks over all iterations, the running one included."""
+        return self._core.totals
+
+    @property
+    def warmup(self) -> bool:
+        return self._core.warmup
+
+    @property
+    def memory_stats(self) -> _core.MemoryStats:
+        """Model and non-model memory in each period of the warm-up iteration."""
+        return self._core.memory_stats
+
+    def model_bytes(self, place: str = "device") -> int:
+        """Model data that is now on the "device", or only on the "host"."""
+        return self._core.model_bytes(place)
+
+
+def _check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise InvalidArgumentError(
+            f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}"
+        )
+
+
+def manage(
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    device: str | torch.device | _core.Device = "auto",
+    memory_limit: Size | None = None,
+    model_data_limit: Size | None = None,
+    host_limit: Size | None = None,
+    policy: str | _core.PlacementPolicy = "auto",
+) -> Runtime:
+    """Lets `model` train although its model data does not fit on the device.
+
+    The model changes in place: it keeps its class, its Parameter objects and its ties, and from now
+    on appears to be on `rt.device`. A limit is a text such as "22GiB", a number of bytes, or a
+    fraction in (0, 1]. If the call fails, the model is as it was.
+
+    Args:
+        model: On the CPU or already on the device.
+        optimizer: Any optimizer. One made later goes to `Runtime.manage_optimizer`.
+        device: "cuda", "cuda:1", "emulated", or "auto" for CUDA if there is a GPU.
+        memory_limit: The cap on PyTorch's allocator, activations included.
+        model_data_limit: The cap on weights, gradients, optimizer state and buffers on the device.
+        host_limit: The cap on pinned host memory.
+        policy: The name of a placement policy, or a policy object.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    if optimizer is not None:
+        _check_optimizer(optimizer)
+    weights, buffers = list(model.named_parameters()), list(model.named_buffers())
+    for name, tensor in weights + buffers:
+        if nn.parameter.is_lazy(tensor):
+            raise InvalidArgumentError(f"{name} has no shape yet. Run the lazy module once first")
+    core = _core.Runtime(
+        weights, buffers, device, memory_limit, model_data_limit, host_limit, policy
+    )
+    runtime = Runtime(core, model)
+    try:
+        if optimizer is not None:
+            runtime.manage_optimizer(optimizer)
+    except BaseException:
+        runtime.close()
+        raise
+    return runtime

@@ -1,0 +1,116 @@
+"""Finds a model's units and hooks them, so that the core hears of each forward."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from twinmem import _core
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """The tensors in a nest of sequences, mappings and dataclasses."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (tuple, list)):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+class _Hook:
+    """Is hidden from Dynamo, and does nothing in a copy of the model."""
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    @torch.compiler.disable
+    def __call__(self, _module: nn.Module, *arguments: object) -> None:
+        self._method(*arguments)
+
+    def __reduce__(self) -> tuple[type[_Hook], tuple[Callable[..., None]]]:
+        return _Hook, (_ignore,)
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.open: list[_core.UnitCall | None] = []
+
+
+class Unit:
+    """A module whose weights are pinned together around its forward and its backward."""
+
+    def __init__(self, core: _core.Runtime, name: str, module: nn.Module, whole: bool) -> None:
+        self._core = core
+        owners = module.named_modules(prefix=name) if whole else [(name, module)]
+        slots = [(prefix, owner, key) for prefix, owner in owners for key in owner._parameters]
+        # Parameters are looked up at each call, since an assignment can replace them.
+        self._slots = [(owner._parameters, key) for _, owner, key in slots]
+        self._names = [f"{prefix}.{key}" if prefix else key for prefix, _, key in slots]
+        self._pin_backward = type(module) is not nn.Embedding
+        self._calls = _Calls()
+        self._handles = [
+            module.register_forward_pre_hook(_Hook(self._enter), prepend=True),
+            # Recomputation for a checkpoint ends with an exception once it has what it needs.
+            module.register_forward_hook(_Hook(self._leave), always_call=True),
+        ]
+
+    def _enter(self, _inputs: object) -> None:
+        calls = self._calls.open
+        calls.append(None)
+        found = [
+            (owned.get(key), name)
+            for (owned, key), name in zip(self._slots, self._names, strict=True)
+        ]
+        weights = [weight for weight, _ in found if weight is not None]
+        self._core.take_weights(weights, [name for weight, name in found if weight is not None])
+        calls[-1] = self._core.enter_unit(weights)
+
+    def _leave(self, _inputs: object, output: Any) -> None:
+        call = self._calls.open.pop() if self._calls.open else None
+        if call is not None:
+            outputs = list(tensors_in(output)) if torch.is_grad_enabled() else []
+            self._core.leave_unit(call, outputs, self._pin_backward)
+
+    def forget_calls(self) -> None:
+        """Ends forwards that Ctrl-C cut short, for which PyTorch calls no hook."""
+        self._calls.open.clear()
+
+    def remove(self) -> None:
+        self.forget_calls()
+        for handle in self._handles:
+            handle.remove()
+
+
+def hook_units(core: _core.Runtime, model: nn.Module) -> list[Unit]:
+    """A unit is a repeated block, or a module outside any that owns parameters, or the model."""
+    units: list[Unit] = []
+    seen: set[nn.Module] = set()
+
+    def visit(name: str, module: nn.Module, repeated: bool) -> None:
+        if module in seen or isinstance(module, torch.jit.ScriptModule):
+            return
+        seen.add(module)
+        whole = repeated and not isinstance(module, _CONTAINERS)
+        if module is model or next(module.parameters(recurse=whole), None) is not None:
+            units.append(Unit(core, name, module, whole))
+        if not whole:
+            for key, child in module.named_children():
+                visit(f"{name}.{key}" if name else key, child, isinstance(module, _CONTAINERS))
+
+    visit("", model, False)
+    return units

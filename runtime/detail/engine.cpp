@@ -1,0 +1,315 @@
+#include <algorithm>
+
+#include <absl/cleanup/cleanup.h>
+
+#include <twinmem/runtime/detail/engine.h>
+#include <twinmem/stateful_tensor/detail/host_memory.h>
+#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/log.h>
+
+namespace twinmem::detail {
+namespace {
+
+std::int64_t bytes_or_none(const std::optional<Size>& limit, std::int64_t whole_bytes) {
+  return limit ? limit->bytes_of(whole_bytes) : kNever;
+}
+
+}  // namespace
+
+/// Brackets a change of the model data on the device, for the collector.
+class Engine::Change {
+ public:
+  explicit Change(Engine& engine) : engine_(engine) {
+    if (engine_.change_depth_++ > 0) return;
+    engine_.residency_.list().record_non_model(engine_.collector_.pause());
+  }
+  ~Change() {
+    if (--engine_.change_depth_ == 0) engine_.collector_.resume(engine_.residency_.device_bytes());
+  }
+  Change(const Change&) = delete;
+  Change& operator=(const Change&) = delete;
+
+ private:
+  Engine& engine_;
+};
+
+std::shared_ptr<Engine> Engine::create(const Device& device,
+                                       std::shared_ptr<PlacementPolicy> policy,
+                                       const Limits& limits) {
+  const Lock lock;
+  return {new Engine(device, std::move(policy), limits), [](Engine* engine) {
+            if (!in_forked_child()) Lock::run_when_idle([engine] { delete engine; });
+          }};
+}
+
+Engine::Engine(const Device& device, std::shared_ptr<PlacementPolicy> policy, const Limits& limits)
+    : device_(device),
+      state_(*device.state()),
+      model_data_limit_bytes_(bytes_or_none(limits.model_data_limit, device.total_bytes())),
+      planner_(residency_, std::move(policy)),
+      accounts_(device.state()),
+      transfers_({.owner = this,
+                  .device = device.state(),
+                  .arena = std::make_shared<HostArena>(
+                      device.state(), bytes_or_none(limits.host_limit, physical_host_bytes())),
+                  .stalls = accounts_.stalls()},
+                 residency_, accounts_),
+      collector_(device.state()),
+      timer_(state_.streams(), residency_.list()) {
+  if (limits.memory_limit) {
+    const std::int64_t bytes = limits.memory_limit->bytes_of(device.total_bytes());
+    if (bytes > device.total_bytes()) {
+      log(LogLevel::Warning, "memory_limit is ", format_bytes(bytes), ", but ", device.name(),
+          " has only ", format_bytes(device.total_bytes()));
+    }
+    cap_.emplace(device.state(), bytes);
+  }
+  state_.refresh();
+  backend().gauge().add(this);
+}
+
+Engine::~Engine() {
+  shut_down();
+}
+
+void Engine::shut_down() {
+  backend().gauge().remove(this);
+  for (TensorId id = 0; id < residency_.id_count(); ++id) transfers_.remove(id);
+  transfers_.let_arena_go();
+  cap_.reset();
+}
+
+void Engine::check_callable(const char* operation) const {
+  if (planner_.asking()) {
+    fail<PolicyError>("the policy \"", planner_.policy().name(),
+                      "\" called back into its manager (", operation,
+                      "). A policy may only read the request that it is given");
+  }
+  if (in_forked_child()) {
+    fail<StateError>(operation,
+                     " is not possible in a forked process: managed tensors stay with the ",
+                     "parent. Start the process with \"spawn\", or pass it a copy on the CPU");
+  }
+}
+
+PlacementLimits Engine::limits() const {
+  return {.capacity_bytes = state_.capacity_bytes(),
+          .model_data_bytes = model_data_limit_bytes_,
+          .slack_bytes = state_.slack_bytes()};
+}
+
+Conditions Engine::conditions() const {
+  const std::int64_t other =
+      backend().allocated_bytes() - residency_.device_bytes() - arriving_bytes_;
+  return {.limits = limits(),
+          .non_model_bytes = std::max<std::int64_t>(other, 0),
+          .reclaimable_bytes = backend().gauge().reclaimable_bytes(this)};
+}
+
+void Engine::make_room(std::int64_t bytes, bool allocated, const std::string& what) {
+  const Conditions now = conditions();
+  const std::int64_t limit = allocated ? model_data_limit_bytes_ : now.hard_limit_bytes();
+  const std::int64_t excess = residency_.device_bytes() + bytes - limit;
+  if (excess <= 0) return;
+  if (excess > residency_.held_bytes()) {
+    fail<OutOfMemoryError>("there is no room on the device for ", what, " (", format_bytes(bytes),
+                           "): model data may take ",
+                           format_bytes(std::max<std::int64_t>(limit, 0)), ", and ",
+                           format_bytes(residency_.device_bytes() - residency_.held_bytes()),
+                           " of that is pinned. Raise the limit");
+  }
+  transfers_.evict(planner_.relieve(excess, now));
+}
+
+void Engine::admit(std::unique_ptr<Block> block) {
+  const Change change(*this);
+  const TensorId id = block->id();
+  const Place place = block->on_device() ? Place::Device : Place::Host;
+  if (place == Place::Device) {
+    const auto& old = residency_.entry(id);
+    const bool replaces_pinned = old.on_device && old.pins > 0;
+    make_room(block->bytes() - (replaces_pinned ? old.bytes : 0), true, residency_.name(id));
+  }
+  transfers_.install(std::move(block), place);
+}
+
+void Engine::admit_created(std::unique_ptr<Block> block) {
+  const Change change(*this);
+  const Request request{block->id(), Access::Create};
+  arriving_bytes_ = block->bytes();
+  const absl::Cleanup arrived = [this] { arriving_bytes_ = 0; };
+  transfers_.install(std::move(block), Place::Host);
+  try {
+    acquire({&request, 1});
+  } catch (...) {
+    transfers_.remove(request.id);
+    throw;
+  }
+  unpin(request.id);
+}
+
+void Engine::remove(TensorId id) {
+  const Change change(*this);
+  transfers_.remove(id);
+}
+
+void Engine::block_emptied(Block& block) {
+  if (follows_storages) remove(block.id());
+}
+
+void Engine::add_fixed_bytes(std::int64_t bytes) {
+  const Change change(*this);
+  make_room(bytes, true, "the buffers");
+  residency_.add_fixed_bytes(bytes);
+  transfers_.note_levels();
+}
+
+void Engine::move(TensorId id, Place place) {
+  if (residency_.entry(id).on_device == (place == Place::Device)) return;
+  const Change change(*this);
+  if (place == Place::Host) {
+    transfers_.evict({&id, 1});
+    return;
+  }
+  make_room(residency_.entry(id).bytes, false, residency_.name(id));
+  transfers_.fetch(id);
+}
+
+void Engine::pin(Request request) {
+  residency_.pin(request.id, request.access);
+  unprepared_.push_back(request.id);
+}
+
+void Engine::fetch_demanded(TensorId id) {
+  try {
+    transfers_.fetch(id);
+  } catch (const OutOfMemoryError& error) {
+    fail<OutOfMemoryError>("cannot bring ", residency_.name(id), " (",
+                           format_bytes(residency_.entry(id).bytes),
+                           ") to the device, which holds ", format_bytes(residency_.device_bytes()),
+                           " of model data: ", error.what());
+  }
+}
+
+void Engine::carry_out(const Decision& decision) {
+  transfers_.evict(decision.evict);
+  for (const TensorId id : decision.demand) {
+    if (residency_.entry(id).demanded()) fetch_demanded(id);
+  }
+  arriving_bytes_ = 0;
+  // Copies ahead of need are only an attempt to save time, so a lack of memory just ends them.
+  try {
+    for (const TensorId id : decision.write_back) {
+      const auto& entry = residency_.entry(id);
+      if (entry.evictable() && entry.dirty && !transfers_.block(id)->exposed)
+        transfers_.write_back(id);
+    }
+  } catch (const HostMemoryError& error) {
+    log(LogLevel::Debug, "a write-back was put off: ", error.what());
+  }
+  prefetching_ = true;
+  const absl::Cleanup done = [this] { prefetching_ = false; };
+  try {
+    for (const TensorId id : decision.prefetch) transfers_.fetch(id);
+  } catch (const OutOfMemoryError& error) {
+    log(LogLevel::Debug, "a prefetch was put off: ", error.what());
+  }
+}
+
+void Engine::adjust() {
+  const Change change(*this);
+  const Decision& decision = planner_.decide(conditions());
+  const bool new_period = residency_.list().record_adjustment();
+  if (new_period) {
+    timer_.stop();
+    collector_.end_period(residency_.host_bytes(), true);
+  }
+  carry_out(decision);
+  // The waits come last, so that the prefetches above do not queue behind them.
+  for (const TensorId id : unprepared_) {
+    const auto& entry = residency_.entry(id);
+    if (entry.pins > 0 && entry.on_device) transfers_.block(id)->prepare(entry.writing);
+  }
+  unprepared_.clear();
+  if (new_period) timer_.start();
+}
+
+void Engine::acquire(std::span<const Request> requests) {
+  check_callable("an operation on a managed tensor");
+  const bool all_pinned =
+      std::all_of(requests.begin(), requests.end(), [&](const Request& request) {
+        return residency_.entry(request.id).pins > 0 && residency_.entry(request.id).on_device;
+      });
+  if (!all_pinned && !fits(requests) && pin_holder != nullptr) pin_holder->release_spare_pins();
+  for (const Request& request : requests) residency_.pin(request.id, request.access);
+  try {
+    if (all_pinned) {
+      for (const Request& request : requests) {
+        transfers_.block(request.id)->prepare(request.access != Access::Read);
+      }
+    } else {
+      for (const Request& request : requests) unprepared_.push_back(request.id);
+      adjust();
+    }
+  } catch (...) {
+    for (const Request& request : requests) unpin(request.id);
+    throw;
+  }
+}
+
+bool Engine::fits(std::span<const Request> requests) const {
+  std::int64_t bytes =
+      residency_.device_bytes() - residency_.held_bytes() + residency_.demand_bytes();
+  bool missing = false;
+  for (const Request& request : requests) {
+    const auto& entry = residency_.entry(request.id);
+    if (entry.pins == 0) bytes += entry.bytes;
+    missing = missing || !entry.on_device;
+  }
+  return !missing || bytes <= conditions().hard_limit_bytes();
+}
+
+std::int64_t Engine::reclaim(std::int64_t bytes) {
+  if (planner_.asking() || prefetching_) return 0;
+  const Change change(*this);
+  const std::int64_t before = residency_.device_bytes();
+  try {
+    if (residency_.held_bytes() == 0 && pin_holder != nullptr) pin_holder->release_spare_pins();
+    transfers_.evict(planner_.relieve(bytes, conditions()));
+  } catch (const OutOfMemoryError& refusal) {
+    log(LogLevel::Debug, refusal.what());
+  }
+  return before - residency_.device_bytes();
+}
+
+void Engine::end_iteration(const std::function<void()>& with_new_trace) {
+  check_callable("end_iteration");
+  const Change change(*this);
+  timer_.stop();
+  collector_.end_period(residency_.host_bytes(), false);
+  const bool warmup = !residency_.list().trace();
+  const bool steady = residency_.end_iteration();
+  if (residency_.list().trace()) {
+    collector_.finish();
+    if (with_new_trace) with_new_trace();
+    // If nothing has left the device by now, the host copies from the start are dead weight.
+    if (warmup && accounts_.totals().evictions == 0) {
+      transfers_.release_replicas();
+      transfers_.arena().trim();
+    }
+  }
+  timer_.end_iteration(steady);
+  accounts_.end_iteration(steady, collector_.take_peak_bytes());
+  transfers_.start_iteration();
+  state_.refresh(steady);
+  const IterationStats& last = accounts_.history().back();
+  log(LogLevel::Info, "iteration ", last.iteration, steady ? "" : " (traced)", ": ", last.h2d_bytes,
+      " bytes to the device, ", last.d2h_bytes, " to the host, ", last.evictions, " evictions");
+}
+
+std::shared_ptr<const Trace> Engine::trace(bool wait) {
+  timer_.collect(wait);
+  return residency_.list().trace();
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,232 @@
+#include <algorithm>
+
+#include <twinmem/runtime/detail/key.h>
+#include <twinmem/runtime/detail/model_data.h>
+#include <twinmem/runtime/detail/pins.h>
+#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/tensors.h>
+
+namespace twinmem::detail {
+namespace {
+
+/// Sparse gradients and tensor subclasses have no plain storage to move, so they stay as they are.
+bool movable(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == c10::kStrided && !tensor.is_nested() &&
+         (tensor.is_cpu() || tensor.is_cuda()) && !tensor.key_set().has(c10::DispatchKey::Python) &&
+         tensor.numel() > 0 && tensor.storage().nbytes() > 0;
+}
+
+void point_at(const SharedRange& range, const c10::Storage& storage) {
+  for (const NamedTensor* member : range.tensors) {
+    const at::Tensor& tensor = member->tensor;
+    const std::int64_t offset = tensor.storage_offset() * tensor.element_size() - range.begin_bytes;
+    tensor.set_data(tensor_on(storage, tensor, offset));
+  }
+}
+
+at::Tensor bytes_of(const SharedRange& range) {
+  return detail::bytes_of(range.tensors[0]->tensor.storage(), range.begin_bytes, range.end_bytes);
+}
+
+}  // namespace
+
+void ModelData::check(const ModelTensors& model) const {
+  for (const auto* list : {&model.weights, &model.buffers}) {
+    for (const auto& [name, tensor] : *list) {
+      check_dense(tensor, text("managing ", name).c_str());
+      if (block_of(tensor) != nullptr) {
+        fail<StateError>(name, " is already managed. Close its runtime first");
+      }
+    }
+  }
+  std::int64_t buffer_bytes = 0;
+  for (const SharedRange& range : shared_ranges(model.buffers)) buffer_bytes += range.bytes();
+  const PlacementLimits limits = engine_.limits();
+  const std::int64_t limit = std::min(limits.model_data_bytes, limits.capacity_bytes);
+  std::int64_t total_bytes = buffer_bytes;
+  std::int64_t host_bytes = 0;
+  std::int64_t largest_bytes = 0;
+  std::string largest;
+  for (const SharedRange& range : shared_ranges(model.weights)) {
+    const auto& [name, tensor] = *range.tensors[0];
+    total_bytes += range.bytes();
+    if (tensor.is_cpu()) host_bytes += range.bytes();
+    if (range.bytes() > largest_bytes) {
+      largest_bytes = range.bytes();
+      largest = name;
+    }
+  }
+  if (largest_bytes + buffer_bytes > limit) {
+    fail<OutOfMemoryError>(
+        limit == limits.model_data_bytes ? "model_data_limit" : "the memory limit", " is ",
+        format_bytes(limit), ", but one op needs ", format_bytes(largest_bytes), " for ", largest,
+        " beside ", format_bytes(buffer_bytes), " of buffers. Raise it to at least ",
+        largest_bytes + buffer_bytes, " bytes");
+  }
+  check_total(total_bytes, host_bytes);
+}
+
+void ModelData::check_total(std::int64_t bytes, std::int64_t freed_host_bytes) const {
+  const HostArena& arena = engine_.transfers().arena();
+  const std::int64_t device_room = engine_.limits().room_beside(0);
+  const std::int64_t held = engine_.residency().host_bytes() + engine_.residency().device_bytes();
+  const std::int64_t host_room =
+      std::min(arena.limit_bytes(),
+               arena.mapped_bytes() + HostArena::unmapped_room_bytes() + freed_host_bytes);
+  if (held + bytes <= device_room + host_room) return;
+  fail<HostMemoryError>("the model data will take ", format_bytes(held + bytes),
+                        ", but the device may hold ", format_bytes(device_room), " and the host ",
+                        format_bytes(host_room),
+                        host_room == arena.limit_bytes() ? " (host_limit)" : " (its available RAM)",
+                        ". Allow more of either");
+}
+
+TensorId ModelData::free_slot(const std::string& name, TensorKind kind) {
+  Residency& residency = engine_.residency();
+  auto& ids = slots_[name];
+  for (const TensorId id : ids) {
+    if (!residency.entry(id).present && residency.entry(id).kind == kind) return id;
+  }
+  return ids.emplace_back(residency.add(name, kind));
+}
+
+void ModelData::remember(const at::Tensor& tensor, const std::string& name) {
+  if (records_.size() > 2 * records_after_purge_ + 64) {
+    absl::erase_if(records_, [](const auto& entry) { return entry.second.tensor.expired(); });
+    records_after_purge_ = records_.size();
+  }
+  records_.try_emplace(tensor.unsafeGetTensorImpl(),
+                       Record{decltype(Record::tensor)(tensor.getIntrusivePtr()), name});
+}
+
+bool ModelData::holds(const at::Tensor& tensor) const {
+  const Block* block = block_of(tensor);
+  return block != nullptr && block->owner() == &engine_ && tensor.key_set().has(kKey);
+}
+
+std::string ModelData::name_of(const at::Tensor& tensor) const {
+  const auto found = records_.find(tensor.unsafeGetTensorImpl());
+  if (found != records_.end()) return found->second.name;
+  return holds(tensor) ? engine_.residency().name(block_of(tensor)->id()) : "";
+}
+
+std::vector<at::Tensor> ModelData::tensors() const {
+  std::vector<at::Tensor> alive;
+  for (const auto& [address, record] : records_) {
+    if (auto tensor = record.tensor.lock()) alive.emplace_back(std::move(tensor));
+  }
+  return alive;
+}
+
+void ModelData::take_in_place(const at::Tensor& tensor, const std::string& name, TensorKind kind,
+                              bool is_new) {
+  const c10::Storage& storage = tensor.storage();
+  const auto bytes = static_cast<std::int64_t>(storage.nbytes());
+  if (!engine_.backend().owns(storage.data_ptr())) {
+    // Made outside the emulated device's scope, where a GPU would have made it in its own memory.
+    const c10::Storage own = device_storage(engine_.backend(), bytes);
+    detail::bytes_of(own).copy_(detail::bytes_of(storage));
+    storage.set_data_ptr_noswap(own.set_data_ptr({}));
+  }
+  auto block = engine_.transfers().new_block(free_slot(name, kind), bytes);
+  block->exposed = !is_new && storage.use_count() > 1;
+  block->take_device_memory(block->bind(storage, 0));
+  if (is_new) {
+    engine_.admit_created(std::move(block));
+  } else {
+    engine_.admit(std::move(block));
+  }
+}
+
+void ModelData::take_copy(const SharedRange& range, TensorKind kind) {
+  auto block =
+      engine_.transfers().new_block(free_slot(range.tensors[0]->name, kind), range.bytes());
+  const at::Tensor values = bytes_of(range);
+  Place place = Place::Host;
+  try {
+    if (values.is_cuda()) place = Place::Device;
+    if (place == Place::Host) block->reserve_host();
+  } catch (const HostMemoryError&) {
+    const std::int64_t room = engine_.limits().room_beside(0) - engine_.residency().device_bytes();
+    if (range.bytes() > room) throw;
+    place = Place::Device;
+  }
+  if (place == Place::Host) {
+    detail::bytes_of(block->host_storage(), 0, range.bytes()).copy_(values);
+  } else {
+    const c10::Storage own = device_storage(engine_.backend(), range.bytes());
+    detail::bytes_of(own).copy_(values);
+    block->take_device_memory(own.set_data_ptr({}));
+    if (values.is_cpu()) engine_.accounts().count_move(Place::Device, kind, range.bytes());
+  }
+  const c10::Storage storage = block->make_storage(0, range.bytes());
+  engine_.admit(std::move(block));
+  point_at(range, storage);
+}
+
+void ModelData::move_to_device(const at::Tensor& tensor) {
+  if (tensor.device() == engine_.backend().torch_device()) return;
+  tensor.set_data(tensor_on(device_storage(engine_.backend(), 0), tensor));
+}
+
+void ModelData::take_weights(const std::vector<NamedTensor>& weights) {
+  if (!weights.empty()) origin_ = weights.front().tensor.device();
+  for (const SharedRange& range : shared_ranges(weights)) {
+    for (const NamedTensor* member : range.tensors) remember(member->tensor, member->name);
+    if (range.bytes() == 0) {
+      for (const NamedTensor* member : range.tensors) move_to_device(member->tensor);
+      continue;
+    }
+    take_copy(range, TensorKind::Weight);
+    for (const NamedTensor* member : range.tensors) set_key(member->tensor, true);
+  }
+}
+
+void ModelData::take_buffers(const std::vector<NamedTensor>& buffers) {
+  for (const SharedRange& range : shared_ranges(buffers)) {
+    for (const NamedTensor* member : range.tensors) remember(member->tensor, member->name);
+    const at::Tensor values = bytes_of(range);
+    if (!engine_.backend().owns(values.storage().data_ptr())) {
+      const c10::Storage storage = device_storage(engine_.backend(), range.bytes());
+      detail::bytes_of(storage).copy_(values);
+      point_at(range, storage);
+      engine_.accounts().count_move(Place::Device, TensorKind::Other, range.bytes());
+    }
+    engine_.add_fixed_bytes(range.bytes());
+  }
+}
+
+void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKind kind) {
+  if (!movable(tensor) || holds(tensor)) return;
+  engine_.check_callable("adopting a tensor");
+  if (const Block* block = block_of(tensor); block == nullptr) {
+    const NamedTensor named{name, tensor};
+    const SharedRange range(named);
+    const c10::Storage& storage = tensor.storage();
+    // A part of a larger buffer gets a storage of its own. So does memory that NumPy points at.
+    const bool whole = 2 * range.bytes() > static_cast<std::int64_t>(storage.nbytes());
+    if (tensor.device() == engine_.backend().torch_device() && whole && storage.resizable()) {
+      take_in_place(tensor, name, kind, false);
+    } else {
+      take_copy(range, kind);
+    }
+  } else if (block->owner() != &engine_) {
+    fail<StateError>(name,
+                     " shares memory with a tensor of another runtime. Assign a clone instead");
+  }
+  set_key(tensor, true);
+  remember(tensor, name);
+}
+
+void ModelData::take_new(const at::Tensor& tensor, const std::string& name, TensorKind kind) {
+  if (!movable(tensor) || tensor.device() != engine_.backend().torch_device()) return;
+  if (block_of(tensor) == nullptr) {
+    if (!tensor.storage().resizable()) return;
+    engine_.check_callable("adopting a tensor");
+    take_in_place(tensor, name, kind, true);
+  }
+  set_key(tensor, true);
+  remember(tensor, name);
+}
+
+}  // namespace twinmem::detail

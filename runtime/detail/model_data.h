@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <absl/container/flat_hash_map.h>
+
+#include <twinmem/runtime/detail/engine.h>
+#include <twinmem/runtime/detail/sharing.h>
+
+namespace twinmem::detail {
+
+/// Takes PyTorch tensors into an engine. Calls need the Lock.
+///
+/// It manages storages, not tensors, since ties and views share one. It keeps no tensor alive: a
+/// block goes when its storage does.
+class ModelData {
+ public:
+  explicit ModelData(Engine& engine) : engine_(engine) {}
+
+  /// Throws, with nothing changed, if the model cannot work under the engine's limits.
+  void check(const ModelTensors& model) const;
+  /// Throws unless `bytes` more of model data fit on the device and the host together.
+  void check_total(std::int64_t bytes, std::int64_t freed_host_bytes) const;
+  void take_weights(const std::vector<NamedTensor>& weights);
+  void take_buffers(const std::vector<NamedTensor>& buffers);
+
+  /// Manages a tensor that may be managed already, or may have been given other memory.
+  void take(const at::Tensor& tensor, const std::string& name, TensorKind kind);
+  /// Manages a tensor that the iteration has just made and that nothing else writes.
+  void take_new(const at::Tensor& tensor, const std::string& name, TensorKind kind);
+  [[nodiscard]] bool holds(const at::Tensor& tensor) const;
+  /// The name that `tensor` was taken under, or empty.
+  [[nodiscard]] std::string name_of(const at::Tensor& tensor) const;
+
+  /// The tensors that were taken and still exist.
+  [[nodiscard]] std::vector<at::Tensor> tensors() const;
+  /// Where the weights were when they were taken.
+  [[nodiscard]] c10::Device origin() const { return origin_; }
+
+ private:
+  struct Record {
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    std::string name;
+  };
+
+  TensorId free_slot(const std::string& name, TensorKind kind);
+  void remember(const at::Tensor& tensor, const std::string& name);
+  void take_in_place(const at::Tensor& tensor, const std::string& name, TensorKind kind,
+                     bool is_new);
+  /// Copies tensors that share bytes into one new storage.
+  void take_copy(const SharedRange& range, TensorKind kind);
+  void move_to_device(const at::Tensor& tensor);
+
+  Engine& engine_;
+  /// A gradient is a new storage each iteration, but must keep its id for the trace to hold.
+  absl::flat_hash_map<std::string, absl::InlinedVector<TensorId, 1>> slots_;
+  absl::flat_hash_map<const c10::TensorImpl*, Record> records_;
+  std::size_t records_after_purge_ = 0;
+  c10::Device origin_ = c10::kCPU;
+};
+
+}  // namespace twinmem::detail

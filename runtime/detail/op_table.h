@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace c10 {
+class OperatorHandle;
+}
+
+namespace twinmem::detail {
+
+/// What an op does to its tensor arguments, from its schema and from what schemas leave out.
+struct OpInfo {
+  /// It touches no values itself: a view, a query, or a composite whose parts are seen one by one.
+  bool passes = false;
+  /// It makes a tensor like its first argument, as optimizers do to create their state.
+  bool makes_like = false;
+  /// It points its first argument at another storage.
+  bool rebinds = false;
+  /// It treats the elements of its lists one by one, so it can run on a part of them at a time.
+  bool splits = false;
+  /// It returns a Work and goes on in the background.
+  bool collective = false;
+  /// For each argument.
+  std::vector<std::uint8_t> writes;
+};
+
+/// `scratch` takes the answer for an op that may be unregistered later. Needs the Lock.
+const OpInfo& op_info(const c10::OperatorHandle& op, OpInfo& scratch);
+
+}  // namespace twinmem::detail

@@ -1,0 +1,83 @@
+#include <algorithm>
+
+#include <twinmem/runtime/detail/autograd.h>
+#include <twinmem/runtime/detail/units.h>
+#include <twinmem/stateful_tensor/detail/lock.h>
+
+namespace twinmem::detail {
+
+std::shared_ptr<Pins> Units::pin(const std::vector<at::Tensor>& tensors) {
+  auto pins = std::make_shared<Pins>();
+  for (const at::Tensor& tensor : tensors) pins->add(tensor, Access::Read);
+  if (pins->empty() || !pins->fit()) return nullptr;
+  try {
+    pins->acquire();
+  } catch (const OutOfMemoryError&) {
+    return nullptr;
+  }
+  std::erase_if(spare_pins_, [](const auto& other) { return other.expired(); });
+  spare_pins_.push_back(pins);
+  return pins;
+}
+
+bool Units::release_spare_pins() {
+  bool released = false;
+  for (const auto& spare : std::exchange(spare_pins_, {})) {
+    if (const auto pins = spare.lock()) {
+      pins->release();
+      released = true;
+    }
+  }
+  return released;
+}
+
+std::shared_ptr<Units::Pass> Units::advance_pass() {
+  const int id = running_backward_id();
+  if (id < 0) return nullptr;
+  std::erase_if(passes_, [](const auto& other) { return other.expired(); });
+  for (const auto& known : passes_) {
+    auto pass = known.lock();
+    if (!pass || pass->id != id) continue;
+    // Backward runs nodes from the newest to the oldest, so a unit is done once it is past its
+    // first.
+    std::erase_if(pass->inside, [node = running_node_number()](const auto& unit) {
+      return unit.first->first_node > node;
+    });
+    return pass;
+  }
+  auto pass = std::make_shared<Pass>(Pass{.id = id, .device_scope = device_.scope()});
+  keep_until_backward_ends(pass);
+  passes_.push_back(pass);
+  return pass;
+}
+
+Units::Call Units::enter(std::vector<at::Tensor> tensors) {
+  advance_pass();
+  auto pins = pin(tensors);
+  return {std::move(tensors), std::move(pins), device_.scope(), next_node_number()};
+}
+
+void Units::leave(Call call, const std::vector<at::Tensor>& outputs, bool pin_backward) {
+  call.pins.reset();
+  call.device_scope.reset();
+  if (!pin_backward) call.tensors.clear();
+  const auto finished = std::make_shared<const Call>(std::move(call));
+  for (const at::Tensor& output : outputs) {
+    before_backward_of(output, finished->first_node, [units = weak_from_this(), finished] {
+      const Lock lock;
+      if (const auto alive = units.lock()) alive->enter_backward(finished);
+    });
+  }
+}
+
+void Units::enter_backward(const std::shared_ptr<const Call>& call) {
+  const auto pass = advance_pass();
+  if (!pass) return;
+  auto& inside = pass->inside;
+  if (std::none_of(inside.begin(), inside.end(),
+                   [&](const auto& unit) { return unit.first == call; })) {
+    inside.emplace_back(call, pin(call->tensors));
+  }
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include <twinmem/placement/policies.h>
+#include <twinmem/runtime/manager.h>
+
+namespace twinmem {
+
+namespace detail {
+class RuntimeCore;
+}
+
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
+};
+
+/// A model, as far as twinmem is concerned.
+struct ModelTensors {
+  std::vector<NamedTensor> weights;
+  /// They stay on the device, and count against the limits.
+  std::vector<NamedTensor> buffers;
+};
+
+struct ManageOptions {
+  Device device = "auto";
+  /// See `Limits`.
+  std::optional<Size> memory_limit;
+  std::optional<Size> model_data_limit;
+  std::optional<Size> host_limit;
+  PolicyChoice policy = "auto";
+};
+
+/// Places a model's weights, gradients and optimizer state while an ordinary training loop runs.
+/// The tensors stay the same objects and appear to be on the device at all times.
+class TWINMEM_API Runtime final : public Manager {
+ public:
+  Runtime(const ModelTensors& model, const ManageOptions& options);
+  /// Closes the runtime.
+  ~Runtime() override;
+
+  /// Calls `optimizer.step()`, managing the state that it creates, and ends the iteration.
+  /// LibTorch's optimizers have no hooks, so this takes the place of their `step`.
+  template <typename Optimizer>
+  void step(Optimizer& optimizer) {
+    {
+      const std::shared_ptr<void> stepping = begin_step();
+      optimizer.step();
+    }
+    end_iteration();
+  }
+  void end_iteration() override;
+
+  /// Keeps `tensors` on the device while the token lives, for code that takes raw pointers. Pass
+  /// `write` if that code writes them.
+  [[nodiscard]] std::shared_ptr<void> use(const std::vector<at::Tensor>& tensors,
+                                          bool write = false);
+
+  /// Gives back ordinary tensors, all memory and the allocator's cap. The tensors return to the
+  /// device they came from, or to the CPU if they do not fit there. Statistics stay readable.
+  void close();
+  [[nodiscard]] bool closed() const;
+
+  [[nodiscard]] detail::RuntimeCore& core() const { return *core_; }
+
+ private:
+  std::shared_ptr<void> begin_step();
+
+  std::shared_ptr<detail::RuntimeCore> core_;
+};
+
+/// Puts a `torch::nn::Module`, or a holder of one, under a new runtime. The model changes in place.
+template <typename Module>
+std::unique_ptr<Runtime> manage(Module& model, const ManageOptions& options = {}) {
+  if constexpr (requires { model->named_parameters(); }) {
+    return manage(*model, options);
+  } else {
+    ModelTensors tensors;
+    for (const auto& item : model.named_parameters()) {
+      if (item.value().defined()) tensors.weights.push_back({item.key(), item.value()});
+    }
+    for (const auto& item : model.named_buffers()) {
+      if (item.value().defined()) tensors.buffers.push_back({item.key(), item.value()});
+    }
+    return std::make_unique<Runtime>(tensors, options);
+  }
+}
+
+}  // namespace twinmem

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+
+#include <twinmem/stateful_tensor/tensor_state.h>
+
+namespace twinmem {
+
+/// What one iteration moved, or the sum over all. A move counts in the iteration that ordered it.
+struct IterationStats {
+  /// The iteration's number, from 0. In the totals, the number of finished iterations.
+  std::int64_t iteration = 0;
+  /// It kept to the trace of an earlier iteration.
+  bool steady = false;
+
+  std::int64_t h2d_bytes = 0;
+  std::int64_t d2h_bytes = 0;
+  /// Both directions together.
+  std::int64_t move_volume = 0;
+  /// Indexed by `TensorKind`.
+  std::array<std::int64_t, kTensorKindCount> h2d_bytes_by_kind{};
+  std::array<std::int64_t, kTensorKindCount> d2h_bytes_by_kind{};
+  /// Tensors or chunks that left the device, with or without a copy.
+  std::int64_t evictions = 0;
+
+  /// Model data on the device.
+  std::int64_t peak_model_bytes = 0;
+  /// All allocated device memory.
+  std::int64_t peak_device_bytes = 0;
+  /// Pinned host memory.
+  std::int64_t peak_host_bytes = 0;
+
+  /// How long compute waited for copies. The call waits until the device has got that far.
+  std::function<double()> stall_seconds = [] { return 0.0; };
+};
+
+}  // namespace twinmem

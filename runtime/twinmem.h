@@ -1,0 +1,8 @@
+#pragma once
+
+// Everything that is public. Users include this file as <twinmem/twinmem.h>.
+#include <twinmem/placement/policies.h>
+#include <twinmem/runtime/runtime.h>
+#include <twinmem/runtime/stateful_tensor_manager.h>
+#include <twinmem/stateful_tensor/moves.h>
+#include <twinmem/tracer/monitor.h>
