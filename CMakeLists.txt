@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(twinmem VERSION 0.1.0 LANGUAGES CXX)
+project(twinmem VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TWINMEM_CUDA "Build the CUDA device if the toolkit is found and LibTorch has CUDA" ON)
 option(TWINMEM_PYTHON "Build the Python module" ${SKBUILD})
@@ -77,7 +77,8 @@ target_compile_definitions(
   twinmem_plain PRIVATE FMT_HEADER_ONLY
   $<TARGET_PROPERTY:spdlog::spdlog_header_only,INTERFACE_COMPILE_DEFINITIONS>)
 
-file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS stateful_tensor/*.cpp tracer/*.cpp runtime/*.cpp)
+file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS stateful_tensor/*.cpp tracer/*.cpp runtime/*.cpp
+     bindings/c/*.cpp)
 list(REMOVE_ITEM torch_sources ${plain_sources})
 if(CUDAToolkit_FOUND)
   list(FILTER torch_sources EXCLUDE REGEX "/no_cuda[^/]*$")

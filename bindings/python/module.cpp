@@ -55,5 +55,7 @@ PYBIND11_MODULE(_core, module) {
   bind_tracer(module);
   bind_placement(module);
   bind_runtime(module);
+  bind_traces(module);
+  bind_optim(module);
   module.def("format_bytes", &twinmem::format_bytes, "bytes"_a);
 }

@@ -106,6 +106,14 @@ Conditions Engine::conditions() const {
           .reclaimable_bytes = backend().gauge().reclaimable_bytes(this)};
 }
 
+TensorId Engine::free_slot(const std::string& name, TensorKind kind) {
+  auto& ids = slots_[name];
+  for (const TensorId id : ids) {
+    if (!residency_.entry(id).present && residency_.entry(id).kind == kind) return id;
+  }
+  return ids.emplace_back(residency_.add(name, kind));
+}
+
 void Engine::make_room(std::int64_t bytes, bool allocated, const std::string& what) {
   const Conditions now = conditions();
   const std::int64_t limit = allocated ? model_data_limit_bytes_ : now.hard_limit_bytes();

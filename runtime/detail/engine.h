@@ -44,6 +44,9 @@ class Engine final : public BlockOwner,
   void check_callable(const char* operation) const;
 
   // Payloads.
+  /// An id of this name and kind that has no payload, new if need be. A gradient is a new storage
+  /// each iteration, but must keep its id for the trace to hold.
+  TensorId free_slot(const std::string& name, TensorKind kind);
   /// Makes `block` its tensor's payload without a use. Only the hard limits cause evictions.
   void admit(std::unique_ptr<Block> block);
   /// The same for a block that the iteration has just made on the device. It is a use.
@@ -107,6 +110,7 @@ class Engine final : public BlockOwner,
   Collector collector_;
   PeriodTimer timer_;
   std::optional<DeviceState::Cap> cap_;
+  absl::flat_hash_map<std::string, std::vector<TensorId>> slots_;
   /// Pinned since the last adjustment.
   std::vector<TensorId> unprepared_;
   /// Allocated already, but waiting for room in the books.

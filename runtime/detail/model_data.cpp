@@ -81,15 +81,6 @@ void ModelData::check_total(std::int64_t bytes, std::int64_t freed_host_bytes) c
                         ". Allow more of either");
 }
 
-TensorId ModelData::free_slot(const std::string& name, TensorKind kind) {
-  Residency& residency = engine_.residency();
-  auto& ids = slots_[name];
-  for (const TensorId id : ids) {
-    if (!residency.entry(id).present && residency.entry(id).kind == kind) return id;
-  }
-  return ids.emplace_back(residency.add(name, kind));
-}
-
 void ModelData::remember(const at::Tensor& tensor, const std::string& name) {
   if (records_.size() > 2 * records_after_purge_ + 64) {
     absl::erase_if(records_, [](const auto& entry) { return entry.second.tensor.expired(); });
@@ -128,7 +119,7 @@ void ModelData::take_in_place(const at::Tensor& tensor, const std::string& name,
     detail::bytes_of(own).copy_(detail::bytes_of(storage));
     storage.set_data_ptr_noswap(own.set_data_ptr({}));
   }
-  auto block = engine_.transfers().new_block(free_slot(name, kind), bytes);
+  auto block = engine_.transfers().new_block(engine_.free_slot(name, kind), bytes);
   block->exposed = !is_new && storage.use_count() > 1;
   block->take_device_memory(block->bind(storage, 0));
   if (is_new) {
@@ -140,7 +131,7 @@ void ModelData::take_in_place(const at::Tensor& tensor, const std::string& name,
 
 void ModelData::take_copy(const SharedRange& range, TensorKind kind) {
   auto block =
-      engine_.transfers().new_block(free_slot(range.tensors[0]->name, kind), range.bytes());
+      engine_.transfers().new_block(engine_.free_slot(range.tensors[0]->name, kind), range.bytes());
   const at::Tensor values = bytes_of(range);
   Place place = Place::Host;
   try {

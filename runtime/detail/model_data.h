@@ -46,7 +46,6 @@ class ModelData {
     std::string name;
   };
 
-  TensorId free_slot(const std::string& name, TensorKind kind);
   void remember(const at::Tensor& tensor, const std::string& name);
   void take_in_place(const at::Tensor& tensor, const std::string& name, TensorKind kind,
                      bool is_new);
@@ -55,8 +54,6 @@ class ModelData {
   void move_to_device(const at::Tensor& tensor);
 
   Engine& engine_;
-  /// A gradient is a new storage each iteration, but must keep its id for the trace to hold.
-  absl::flat_hash_map<std::string, absl::InlinedVector<TensorId, 1>> slots_;
   absl::flat_hash_map<const c10::TensorImpl*, Record> records_;
   std::size_t records_after_purge_ = 0;
   c10::Device origin_ = c10::kCPU;

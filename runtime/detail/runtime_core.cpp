@@ -52,7 +52,10 @@ void RuntimeCore::take_model(const ModelTensors& model) {
     const Lock lock;
     data_.take_weights(model.weights);
     data_.take_buffers(model.buffers);
-    for (const NamedTensor& weight : model.weights) take_weights({weight.tensor});
+    for (const NamedTensor& weight : model.weights) {
+      take_weights({weight.tensor});
+      weight_bytes_ += static_cast<std::int64_t>(weight.tensor.nbytes());
+    }
   } catch (const std::exception&) {
     close();
     throw;
@@ -170,7 +173,8 @@ void RuntimeCore::adopt_made(const at::Tensor& source, const at::Tensor& made, T
 
 std::int64_t RuntimeCore::piece_bytes() const {
   const Lock lock;
-  return piece_bytes_under(engine_->limits());
+  // Several batches even without a limit, so that a policy which keeps little gets its way.
+  return std::min(piece_bytes_under(engine_->limits()), weight_bytes_ / 2);
 }
 
 void RuntimeCore::end_iteration() {

@@ -60,6 +60,7 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   std::shared_ptr<Engine> engine_;
   ModelData data_;
   std::shared_ptr<Units> units_;
+  std::int64_t weight_bytes_ = 0;
   bool packed_ = false;
   bool closed_ = false;
 };

@@ -95,7 +95,7 @@ class Streams {
   std::vector<Event> spare_timed_;
   std::int64_t synchronizations_ = 0;
   double most_delay_seconds_ = 0;
-  std::mt19937_64 random_{0};  // NOLINT(bugprone-random-generator-seed): runs must repeat
+  std::mt19937_64 random_{0};
 };
 
 }  // namespace twinmem::detail

@@ -3,14 +3,12 @@
 from twinmem import _torch_check  # noqa: F401
 
 # isort: split
-from twinmem import policies
+from twinmem import _placement, _runtime, _traces, policies
 from twinmem._core import (
-    NEVER,
     Device,
     IterationStats,
     Ledger,
     MemoryStats,
-    PlacementPolicy,
     SamplingMemoryMonitor,
     StatefulTensor,
     StatefulTensorManager,
@@ -34,12 +32,13 @@ from twinmem._errors import (
     StateError,
 )
 from twinmem._kinds import TensorKind
-from twinmem._runtime import Runtime, manage
+from twinmem._placement import *  # noqa: F403
+from twinmem._runtime import *  # noqa: F403
+from twinmem._traces import *  # noqa: F403
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "NEVER",
     "Device",
     "DeviceError",
     "Error",
@@ -49,9 +48,7 @@ __all__ = [
     "Ledger",
     "MemoryStats",
     "OutOfMemoryError",
-    "PlacementPolicy",
     "PolicyError",
-    "Runtime",
     "SamplingMemoryMonitor",
     "StateError",
     "StatefulTensor",
@@ -62,10 +59,12 @@ __all__ = [
     "alloc_storage",
     "format_bytes",
     "free_storage",
-    "manage",
     "memory_usage",
     "move_inline",
     "move_to_cpu",
     "policies",
     "tensor_move",
 ]
+__all__ += _placement.__all__
+__all__ += _runtime.__all__
+__all__ += _traces.__all__

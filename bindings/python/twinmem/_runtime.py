@@ -12,12 +12,15 @@ from torch.optim import Optimizer
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError
 from twinmem._stepping import ManagedStep
+from twinmem._traces import TraceMethods
 from twinmem._units import hook_units, tensors_in
+
+__all__ = ["Runtime", "manage"]
 
 Size = int | float | str
 
 
-class Runtime:
+class Runtime(TraceMethods):
     """Places a model's weights, gradients and optimizer state. Get one from `manage`."""
 
     def __init__(self, core: _core.Runtime, model: nn.Module) -> None:

@@ -1,0 +1,42 @@
+"""TWINMEM_TEST_DEVICE=cuda runs the tests on a GPU. TWINMEM_TEST_DELAY adds pauses to each stream."""
+
+import gc
+import os
+
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+import pytest
+import torch
+from support import DEVICE, ON_GPU
+
+import twinmem
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line(
+        "markers", "emulated: is about the emulated device, so a GPU run skips it"
+    )
+    config.addinivalue_line("markers", "download: fetches a model from the Hugging Face hub")
+    torch.use_deterministic_algorithms(True)
+    if not ON_GPU:
+        torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("emulated") and ON_GPU:
+        pytest.skip("is about the emulated device")
+
+
+@pytest.fixture
+def device():
+    """The twinmem.Device under test. What a test sets on it is undone afterwards."""
+    opened = twinmem.Device(DEVICE)
+    opened.inject_delays(float(os.environ.get("TWINMEM_TEST_DELAY", "0")), seed=1)
+    yield opened
+    opened.inject_delays(0)
+    opened.set_memory_fraction(1)
+    if ON_GPU and opened.capacity < opened.total_bytes:
+        gc.collect()
