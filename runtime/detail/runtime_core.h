@@ -49,6 +49,10 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   void abandon();
   [[nodiscard]] bool closed() const;
 
+  /// Using either needs the Lock.
+  [[nodiscard]] Engine& engine() { return *engine_; }
+  [[nodiscard]] ModelData& data() { return data_; }
+
   /// Whether this thread is in a step that adopts.
   static bool adopting();
   static void adopt_made(const at::Tensor& source, const at::Tensor& made, TensorKind kind);

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -19,15 +21,28 @@ __all__ = ["Runtime", "manage"]
 
 Size = int | float | str
 
+_open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+
+
+class Step(Protocol):
+    """What ties one optimizer to a runtime. It may have a `flush` for updates that it put off."""
+
+    @property
+    def optimizer(self) -> Optimizer: ...
+
+    def remove(self) -> None: ...
+
 
 class Runtime(TraceMethods):
     """Places a model's weights, gradients and optimizer state. Get one from `manage`."""
 
     def __init__(self, core: _core.Runtime, model: nn.Module) -> None:
         self._core = core
-        self._units = hook_units(core, model)
-        self._steps: list[ManagedStep] = []
-        self._stepped: set[ManagedStep] = set()
+        self._model = model
+        self._units = hook_units(core, model, self)
+        self._steps: list[Step] = []
+        self._stepped: set[Step] = set()
+        _open_runtimes.add(self)
 
     def manage_optimizer(self, optimizer: Optimizer) -> None:
         """Manages the optimizer's state, and ends an iteration at its `step()`.
@@ -35,10 +50,14 @@ class Runtime(TraceMethods):
         With several optimizers, the iteration ends when all have stepped or one steps again.
         """
         _check_optimizer(optimizer)
-        if all(step.optimizer is not optimizer for step in self._steps):
+        if any(step.optimizer is optimizer for step in self._steps):
+            return
+        if hasattr(optimizer, "_twinmem_attach"):
+            self._steps.append(optimizer._twinmem_attach(self._core, self._after_step))
+        else:
             self._steps.append(ManagedStep(self._core, optimizer, self._after_step))
 
-    def _after_step(self, step: ManagedStep) -> None:
+    def _after_step(self, step: Step) -> None:
         again = step in self._stepped
         self._stepped.add(step)
         if again or len(self._stepped) == len(self._steps):
@@ -67,7 +86,11 @@ class Runtime(TraceMethods):
 
         Tensors return to the device they came from, or to the CPU if they do not fit there.
         """
+        for step in self._steps:
+            if hasattr(step, "flush"):
+                step.flush()
         self._core.close()
+        _open_runtimes.discard(self)
         while self._units:
             self._units.pop().remove()
         while self._steps:
@@ -124,6 +147,14 @@ class Runtime(TraceMethods):
     def model_bytes(self, place: str = "device") -> int:
         """Model data that is now on the "device", or only on the "host"."""
         return self._core.model_bytes(place)
+
+
+def runtime_of(tensor: torch.Tensor) -> Runtime | None:
+    """The open runtime that manages a Parameter, if there is one."""
+    for runtime in _open_runtimes:
+        if any(weight is tensor for weight in runtime._model.parameters()):
+            return runtime
+    return None
 
 
 def _check_optimizer(optimizer: object) -> None:

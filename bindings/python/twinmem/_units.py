@@ -54,8 +54,12 @@ class _Calls(threading.local):
 class Unit:
     """A module whose weights are pinned together around its forward and its backward."""
 
-    def __init__(self, core: _core.Runtime, name: str, module: nn.Module, whole: bool) -> None:
+    def __init__(
+        self, core: _core.Runtime, name: str, module: nn.Module, whole: bool, runtime: object
+    ) -> None:
         self._core = core
+        # The model's hooks keep the runtime alive, whether or not the user keeps it.
+        self._runtime = runtime
         owners = module.named_modules(prefix=name) if whole else [(name, module)]
         slots = [(prefix, owner, key) for prefix, owner in owners for key in owner._parameters]
         # Parameters are looked up at each call, since an assignment can replace them.
@@ -96,7 +100,7 @@ class Unit:
             handle.remove()
 
 
-def hook_units(core: _core.Runtime, model: nn.Module) -> list[Unit]:
+def hook_units(core: _core.Runtime, model: nn.Module, runtime: object) -> list[Unit]:
     """A unit is a repeated block, or a module outside any that owns parameters, or the model."""
     units: list[Unit] = []
     seen: set[nn.Module] = set()
@@ -107,7 +111,7 @@ def hook_units(core: _core.Runtime, model: nn.Module) -> list[Unit]:
         seen.add(module)
         whole = repeated and not isinstance(module, _CONTAINERS)
         if module is model or next(module.parameters(recurse=whole), None) is not None:
-            units.append(Unit(core, name, module, whole))
+            units.append(Unit(core, name, module, whole, runtime))
         if not whole:
             for key, child in module.named_children():
                 visit(f"{name}.{key}" if name else key, child, isinstance(module, _CONTAINERS))
