@@ -24,6 +24,9 @@ void bind_placement(py::module_& module);
 void bind_runtime(py::module_& module);
 void bind_traces(py::module_& module);
 void bind_optim(py::module_& module);
+void bind_checkpoints(py::module_& module);
+void bind_sharding(py::module_& module);
+void bind_tools(py::module_& module);
 
 /// A number, a text or None. Anything else is an InvalidArgumentError that names `what`.
 std::optional<Size> to_size(py::handle value, const char* what);

@@ -57,5 +57,8 @@ PYBIND11_MODULE(_core, module) {
   bind_runtime(module);
   bind_traces(module);
   bind_optim(module);
+  bind_checkpoints(module);
+  bind_sharding(module);
+  bind_tools(module);
   module.def("format_bytes", &twinmem::format_bytes, "bytes"_a);
 }

@@ -3,7 +3,7 @@
 from twinmem import _torch_check  # noqa: F401
 
 # isort: split
-from twinmem import _placement, _runtime, _traces, policies
+from twinmem import _placement, _runtime, _sharding, _traces, optim, policies
 from twinmem._core import (
     Device,
     IterationStats,
@@ -34,6 +34,7 @@ from twinmem._errors import (
 from twinmem._kinds import TensorKind
 from twinmem._placement import *  # noqa: F403
 from twinmem._runtime import *  # noqa: F403
+from twinmem._sharding import *  # noqa: F403
 from twinmem._traces import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -62,9 +63,11 @@ __all__ = [
     "memory_usage",
     "move_inline",
     "move_to_cpu",
+    "optim",
     "policies",
     "tensor_move",
 ]
 __all__ += _placement.__all__
 __all__ += _runtime.__all__
+__all__ += _sharding.__all__
 __all__ += _traces.__all__

@@ -1,0 +1,7 @@
+#include "bind.h"
+
+namespace twinmem::python {
+
+void bind_tools(py::module_& /*module*/) {}
+
+}  // namespace twinmem::python

@@ -1,0 +1,3 @@
+"""Sharded training."""
+
+__all__: list[str] = []
