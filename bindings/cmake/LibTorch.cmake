@@ -16,6 +16,15 @@ if(NOT EXISTS ${TORCH_ROOT}/lib/libtorch_cpu.so)
                       "or set TORCH_ROOT to a LibTorch folder.")
 endif()
 
+# The major and minor version, which together decide the C++ interface.
+file(STRINGS ${TORCH_ROOT}/share/cmake/Torch/TorchConfigVersion.cmake TWINMEM_TORCH_VERSION
+     REGEX "^set\\(PACKAGE_VERSION " LIMIT_COUNT 1)
+string(REGEX MATCH "[0-9]+\\.[0-9]+" TWINMEM_TORCH_VERSION "${TWINMEM_TORCH_VERSION}")
+if(TWINMEM_TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "twinmem needs PyTorch 2.11 or later, but ${TORCH_ROOT} has "
+                      "${TWINMEM_TORCH_VERSION}.")
+endif()
+
 if(NOT TARGET twinmem::libtorch)
   add_library(twinmem::libtorch INTERFACE IMPORTED GLOBAL)
   target_include_directories(twinmem::libtorch INTERFACE ${TORCH_ROOT}/include

@@ -5,15 +5,12 @@ target_link_libraries(_core PRIVATE twinmem twinmem_common ${TORCH_ROOT}/lib/lib
 target_link_options(_core PRIVATE LINKER:--as-needed)
 # The module only forwards calls, and compiles in half the time this way.
 target_compile_options(_core PRIVATE -Os)
+twinmem_precompile(_core <pybind11/pybind11.h> <pybind11/stl.h> <torch/csrc/utils/pybind.h>)
 
 # The package carries libtwinmem and Abseil in lib/. An RPATH, unlike a RUNPATH, also serves the
 # libraries that Abseil's own libraries need. PyTorch's are already loaded by the time of the import.
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
-if(SKBUILD)
-  set_target_properties(twinmem PROPERTIES INSTALL_RPATH "$ORIGIN")
-  target_link_options(twinmem PRIVATE LINKER:--disable-new-dtags)
-endif()
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.version('torch'))"
@@ -33,3 +30,8 @@ install(CODE [[
     file(INSTALL ${real} DESTINATION ${CMAKE_INSTALL_PREFIX}/twinmem/lib RENAME ${name})
   endforeach()
 ]] COMPONENT python)
+if(SKBUILD)
+  # Without a path of its own, which would name the build machine's folders, it uses the module's.
+  install(CODE [[file(RPATH_REMOVE FILE ${CMAKE_INSTALL_PREFIX}/twinmem/lib/libtwinmem.so)]]
+          COMPONENT python)
+endif()

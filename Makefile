@@ -1,0 +1,81 @@
+# `make demo` and `make test` set up whatever they need. `make help` lists the targets.
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+LLVM := 22
+
+python := $(VENV)/bin/python
+files = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+# All builds of the package share build/release, so nothing is compiled twice.
+package_options := --no-build-isolation -C build-dir=build/release -C build.targets=_core \
+	-C cmake.define.TWINMEM_TESTS=ON
+# Clang reads a precompiled header several times faster than GCC does, so the checks use it.
+configure_check = CC=clang-$(LLVM) CXX=clang++-$(LLVM) cmake -S . -B build/$(1) -G Ninja \
+	--log-level=WARNING -DCMAKE_BUILD_TYPE=Check -DCMAKE_CXX_FLAGS_CHECK='-O0 -gline-tables-only' \
+	-DPython_EXECUTABLE=$(abspath $(python)) -DTWINMEM_TESTS=ON -DTWINMEM_PRECOMPILE=ON \
+	-DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON
+ctest := ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
+
+.PHONY: help setup tools package demo test stubs wheel format lint tidy asan tsan clean
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 10
+
+setup: ## Install the system packages, and PyTorch and the Python tools into .venv
+	@.ci/setup system g++ cmake ninja-build libabsl-dev libspdlog-dev nlohmann-json3-dev catch2
+	@.ci/setup python $(VENV)
+
+tools: setup ## Install Clang's tools, for the checks
+	@.ci/setup system clang-$(LLVM) clang-format-$(LLVM) clang-tidy-$(LLVM) llvm-$(LLVM) \
+		libclang-rt-$(LLVM)-dev
+
+package: setup ## Build twinmem and install it into .venv
+	@echo "Building twinmem. The first time takes some minutes."
+	uv pip install --python $(python) --no-deps --reinstall $(package_options) .
+
+demo: package ## Train a small model under a limit, and compare it with plain PyTorch
+	$(python) docs/examples/finetune.py --model small --model-data-limit 64MiB --steps 20 --compare
+
+test: package ## Run the C++ and the Python tests
+	cmake --build build/release
+	$(ctest) build/release
+	OMP_NUM_THREADS=1 $(python) -m pytest -n $(JOBS) --dist worksteal --durations 10
+
+stubs: package ## Write the type stubs of the extension module anew
+	$(python) bindings/python/make_stubs.py
+
+wheel: setup ## Build a wheel into dist/
+	uv build --wheel --python $(python) $(package_options)
+
+format: tools ## Format all code
+	clang-format-$(LLVM) -i $(call files,'*.cpp' '*.h' '*.c' '*.cu')
+	ruff format
+
+lint: tools ## Check the format, and run ruff and mypy
+	@clang-format-$(LLVM) --dry-run --Werror $(call files,'*.cpp' '*.h' '*.c' '*.cu')
+	ruff format --check
+	ruff check
+	mypy
+
+# The files named cuda_* need the CUDA Toolkit.
+TIDY ?= $(call files,'*.cpp' '*.c' $(if $(shell command -v nvcc),,':!*/cuda_*'))
+tidy: tools ## Run clang-tidy on all code, or on the files in TIDY
+	$(call configure_check,tidy) -DTWINMEM_PYTHON=ON
+	ninja -C build/tidy -t targets all | grep -o '^[^:]*\.pch' | xargs ninja -C build/tidy -j $(JOBS)
+	@echo $(TIDY) | xargs -n 1 -P $(JOBS) clang-tidy-$(LLVM) -p build/tidy --quiet
+
+asan: tools ## Run the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+	$(call configure_check,asan) -DTWINMEM_CUDA=OFF -DTWINMEM_SANITIZE=address,undefined
+	cmake --build build/asan --target unit_tests
+	$(ctest) build/asan --label-regex '^(plain|core)$$'
+
+tsan: tools ## Run the C++ tests that have threads under ThreadSanitizer
+	$(call configure_check,tsan) -DTWINMEM_CUDA=OFF -DTWINMEM_SANITIZE=thread
+	cmake --build build/tsan --target core_tests
+	$(ctest) build/tsan --label-regex '^core$$'
+
+clean: ## Remove what was built
+	rm -rf build dist
