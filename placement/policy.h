@@ -4,6 +4,7 @@
 #include <iterator>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,7 @@ namespace twinmem {
 /// What a policy may know of a tensor.
 struct Candidate {
   TensorId id = 0;
+  /// A null character follows it. It is good during one call of the policy.
   std::string_view name;
   TensorKind kind = TensorKind::Other;
   /// Zero while the tensor has no payload.
@@ -134,6 +136,8 @@ struct PlacementContext {
   std::int64_t held_bytes = 0;
   /// Tensors in use that are not on the device yet.
   std::int64_t demand_bytes = 0;
+  /// Their ids. They come in at this adjustment.
+  std::span<const TensorId> demand;
 
   Candidates candidates;
   const TensorTable* tensors = nullptr;
@@ -163,7 +167,8 @@ class TWINMEM_API PlacementPolicy {
  public:
   virtual ~PlacementPolicy() = default;
 
-  /// Victims, best first. They are taken from the front until `needed_bytes` are free.
+  /// Victims, best first: candidates, each at most once. They are taken from the front until
+  /// `needed_bytes` are free. A policy that will not evict throws OutOfMemoryError.
   virtual std::vector<TensorId> evict(const EvictionRequest& request) = 0;
   /// The model data to aim for now. It is a target: tensors in use stay even if they exceed it.
   virtual std::int64_t budget_bytes(const PlacementContext& context) { return context.room_bytes; }

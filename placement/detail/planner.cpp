@@ -1,3 +1,5 @@
+#include <cxxabi.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -54,10 +56,18 @@ auto Planner::ask(const char* method, Call call) {
   ++answer_;
   try {
     return call();
-  } catch (const Error&) {
+  } catch (const PolicyError&) {
+    throw;
+  } catch (const OutOfMemoryError&) {
     throw;
   } catch (const std::exception& error) {
     fail<PolicyError>(method, "() of the policy \"", policy_->name(), "\" failed: ", error.what());
+  } catch (const abi::__forced_unwind&) {
+    // The thread is being ended, as Python does to a daemon at exit.
+    throw;
+  } catch (...) {
+    fail<PolicyError>(method, "() of the policy \"", policy_->name(),
+                      "\" threw something that is not a std::exception");
   }
 }
 
@@ -77,6 +87,7 @@ void Planner::describe(const Conditions& conditions) {
   request_.model_bytes = residency_.device_bytes();
   request_.held_bytes = residency_.held_bytes();
   request_.demand_bytes = residency_.demand_bytes();
+  request_.demand = residency_.demand();
   request_.needed_bytes = 0;
   mentioned_in_.resize(residency_.id_count());
 }
@@ -132,7 +143,6 @@ void Planner::choose_victims(std::int64_t needed_bytes, std::vector<TensorId>& v
   if (request_.needed_bytes <= 0) return;
   std::int64_t freed = 0;
   for (const TensorId id : ask("evict", [&] { return policy_->evict(request_); })) {
-    if (freed >= request_.needed_bytes) break;
     const char* fault = nullptr;
     if (!first_mention("evict", id)) {
       fault = "twice";
@@ -145,6 +155,7 @@ void Planner::choose_victims(std::int64_t needed_bytes, std::vector<TensorId>& v
       fail<PolicyError>("evict() of the policy \"", policy_->name(), "\" named ",
                         residency_.name(id), " (id ", id, "), ", fault);
     }
+    if (freed >= request_.needed_bytes) continue;
     victims.push_back(id);
     freed += residency_.entry(id).bytes;
   }

@@ -23,4 +23,8 @@ std::vector<TensorId> Cuda::evict(const EvictionRequest& request) {
       format_bytes(request.demand_bytes), " more are needed. Raise the limit or use \"auto\"");
 }
 
+std::vector<TensorId> Lru::evict(const EvictionRequest& request) {
+  return request.candidates.by(Order::LeastRecentlyUsed).take(request.needed_bytes);
+}
+
 }  // namespace twinmem::policies
