@@ -70,12 +70,12 @@ tidy: tools ## Run clang-tidy on all code, or on the files in TIDY
 asan: tools ## Run the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	$(call configure_check,asan) -DTWINMEM_CUDA=OFF -DTWINMEM_SANITIZE=address,undefined
 	cmake --build build/asan --target unit_tests
-	$(ctest) build/asan --label-regex '^(plain|core)$$'
+	$(ctest) build/asan --tests-regex '^(plain|core|fuzz.*)$$'
 
 tsan: tools ## Run the C++ tests that have threads under ThreadSanitizer
 	$(call configure_check,tsan) -DTWINMEM_CUDA=OFF -DTWINMEM_SANITIZE=thread
 	cmake --build build/tsan --target core_tests
-	$(ctest) build/tsan --label-regex '^core$$'
+	$(ctest) build/tsan --tests-regex '^core$$'
 
 clean: ## Remove what was built
 	rm -rf build dist

@@ -72,7 +72,12 @@ void move_inline(const AnyTensor& tensor, const Where& where) {
                          : detail::is_device_memory(plain) == (where.place == Place::Device);
   if (there) return;
   if (where.place == Place::Device && !where.device) {
-    fail<InvalidArgumentError>("the tensor has no manager, so say which Device to move it to");
+    if (detail::cuda_device_count() == 0) {
+      fail<InvalidArgumentError>("there is no GPU, and the tensor has no manager. Pass the ",
+                                 "emulated Device to move it to");
+    }
+    move_inline(tensor, Device("cuda"));
+    return;
   }
   const at::NoGradGuard no_grad;
   const at::Tensor dense = plain.is_non_overlapping_and_dense() ? plain : plain.contiguous();

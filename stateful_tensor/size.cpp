@@ -27,10 +27,17 @@ std::optional<double> unit_bytes(const std::string& unit) {
   if (unit == "b" || unit == "byte" || unit == "bytes") return 1;
   const auto prefix = std::string_view("kmgtp").find(unit.front());
   if (prefix == std::string_view::npos) return std::nullopt;
+  constexpr std::array kDecimalWords = {"kilo", "mega", "giga", "tera", "peta"};
+  constexpr std::array kBinaryWords = {"kibi", "mebi", "gibi", "tebi", "pebi"};
+  const auto spelled = [&](const std::string& word) {
+    return unit == word + "byte" || unit == word + "bytes";
+  };
   const std::string rest = unit.substr(1);
   const auto power = static_cast<double>(prefix + 1);
-  if (rest == "b") return std::pow(1000.0, power);
-  if (rest.empty() || rest == "i" || rest == "ib") return std::pow(1024.0, power);
+  if (rest == "b" || spelled(kDecimalWords.at(prefix))) return std::pow(1000.0, power);
+  if (rest.empty() || rest == "i" || rest == "ib" || spelled(kBinaryWords.at(prefix))) {
+    return std::pow(1024.0, power);
+  }
   return std::nullopt;
 }
 
@@ -66,9 +73,11 @@ Size::Size(double number) {
 }
 
 Size::Size(std::string_view text) {
-  // No-break spaces come with sizes that are pasted from a page.
-  std::string plain = absl::StrReplaceAll(absl::AsciiStrToLower(detail::text_part(text)),
-                                          {{"\xc2\xa0", " "}, {"\xe2\x80\xaf", " "}});
+  // No-break spaces come with sizes that are pasted from a page, and a byte-order mark with those
+  // read from a file.
+  std::string plain =
+      absl::StrReplaceAll(absl::AsciiStrToLower(detail::text_part(text)),
+                          {{"\xc2\xa0", " "}, {"\xe2\x80\xaf", " "}, {"\xef\xbb\xbf", ""}});
   absl::StripAsciiWhitespace(&plain);
   if (plain.find(',') != std::string::npos) {
     refuse(text, "a comma may mark decimals or thousands, so use a point or underscores");
@@ -81,6 +90,9 @@ Size::Size(std::string_view text) {
   std::string unit(parsed.ptr, end);
   absl::StripAsciiWhitespace(&unit);
 
+  if (!unit.empty() && (unit.front() == '.' || absl::ascii_isdigit(unit.front()))) {
+    refuse(text, "digits can be grouped with underscores alone");
+  }
   if (unit.empty()) {
     if (const char* fault = fault_of_bare(number)) refuse(text, fault);
     *this = Size(number);

@@ -16,7 +16,8 @@ namespace detail {
 class TensorKeeper;
 }
 
-/// The target of a move: the host, a given device, or the device of the tensor's manager.
+/// The target of a move. `Place::Device` is the device of the tensor's manager, or without one the
+/// current GPU.
 struct Where {
   Where(Place place) : place(place) {}
   Where(Device device) : place(Place::Device), device(std::move(device)) {}

@@ -53,9 +53,10 @@ TensorId TensorRegistry::add(const std::shared_ptr<StatefulTensor>& tensor) {
   if (keeper_of(*tensor) != nullptr) {
     fail<StateError>("the tensor \"", tensor->name(), "\" is registered with another manager");
   }
-  const TensorId id = engine_->residency().add(
-      tensor->name().empty() ? text("tensor ", members_.size()) : tensor->name(), tensor->kind());
-  members_.emplace_back();
+  const std::string name = tensor->name().empty() ? text("tensor ", added_count_) : tensor->name();
+  const TensorId id = engine_->residency().add(name, tensor->kind());
+  ++added_count_;
+  if (id >= std::ssize(members_)) members_.resize(id + 1);
   if (stored(*tensor).defined()) attach(id, stored(*tensor));
   members_[id].tensor = tensor;
   assign(*tensor, this, id);

@@ -46,6 +46,7 @@ class TensorRegistry final : public TensorKeeper {
 
   std::shared_ptr<Engine> engine_;
   std::vector<Member> members_;
+  std::int64_t added_count_ = 0;
 };
 
 }  // namespace twinmem::detail

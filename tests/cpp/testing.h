@@ -2,6 +2,12 @@
 
 #include <string>
 
+// PyTorch has a CHECK too, which aborts. Its header comes first, so that it cannot replace Catch2's.
+#if __has_include(<c10/util/Logging.h>)
+#include <c10/util/Logging.h>
+#undef CHECK
+#endif
+
 // Debian 12 has Catch2 2, and newer systems have 3.
 #if __has_include(<catch2/catch_test_macros.hpp>)
 #include <catch2/catch_test_macros.hpp>

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
@@ -40,3 +41,13 @@ def device():
     opened.set_memory_fraction(1)
     if ON_GPU and opened.capacity < opened.total_bytes:
         gc.collect()
+
+
+@pytest.fixture(scope="session")
+def build_dir():
+    """The newest CMake build folder that has the library, for tests that run what it holds."""
+    libraries = (Path(__file__).parents[2] / "build").glob("*/libtwinmem.so")
+    newest = max(libraries, key=lambda library: library.stat().st_mtime, default=None)
+    if newest is None:
+        pytest.skip("needs the build folder that `make test` makes")
+    return newest.parent

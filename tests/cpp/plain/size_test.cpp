@@ -17,6 +17,13 @@ TEST_CASE("sizes are read as people type them") {
                                                       {" 1.5GiB\n", 3 * kGiB / 2},
                                                       {"24\xc2\xa0GiB", 24 * kGiB},
                                                       {"800MB", 800'000'000},
+                                                      {"2 Gigabytes", 2'000'000'000},
+                                                      {"1 gibibyte", kGiB},
+                                                      {"\xef\xbb\xbf"
+                                                       "8Gi\r\n",
+                                                       8 * kGiB},
+                                                      {"80 %", 800},
+                                                      {".5G", kGiB / 2},
                                                       {"1_000_000", 1'000'000},
                                                       {"24e9", 24'000'000'000},
                                                       {"1 B", 1},
@@ -42,6 +49,9 @@ TEST_CASE("a size that does not parse is refused with its cause") {
   CHECK_FAILS(Size(""), InvalidArgumentError, "does not start with a number");
   CHECK_FAILS(Size("24 GiBs"), InvalidArgumentError, "\"24 GiBs\": the unit is not known");
   CHECK_FAILS(Size("1,5GiB"), InvalidArgumentError, "comma");
+  CHECK_FAILS(Size("1.000.000"), InvalidArgumentError, "underscores");
+  CHECK_FAILS(Size("24 000 MB"), InvalidArgumentError, "underscores");
+  CHECK_FAILS(Size("1.5"), InvalidArgumentError, "a fraction must be in (0, 1]");
   CHECK_FAILS(Size("120%"), InvalidArgumentError, "(0, 100]");
   CHECK_FAILS(Size("-3GiB"), InvalidArgumentError, "between 1 B");
   CHECK_FAILS(Size("1e999GiB"), InvalidArgumentError, "between 1 B");

@@ -1,0 +1,129 @@
+#include <algorithm>
+#include <numeric>
+
+#include "network.h"
+
+namespace twinmem::testing {
+namespace {
+
+constexpr int kLayers = 12;
+
+/// A network under a runtime, with model data limited to `matrices` times its largest tensor.
+struct Training {
+  explicit Training(double matrices, const char* policy = "auto")
+      : limit_bytes(static_cast<std::int64_t>(matrices * Network::kMatrixBytes)),
+        runtime(network.model,
+                {.device = device, .model_data_limit = limit_bytes, .policy = policy}) {}
+
+  void train(int steps) { network.train(device, steps, &runtime); }
+
+  [[nodiscard]] bool same_as_plain(int steps) const {
+    Network plain(kLayers, device.torch_device());
+    plain.train(device, steps);
+    return network.same_as(plain);
+  }
+
+  TestDevice device;
+  std::int64_t limit_bytes;
+  Network network{kLayers, c10::kCPU};
+  Runtime runtime;
+};
+
+}  // namespace
+
+TEST_CASE("training under a limit gives the bits of plain LibTorch") {
+  const char* policy = GENERATE("auto", "cpu");
+  const double matrices = GENERATE(2.0, 5.0, 16.0, 30.0);
+  CAPTURE(policy, matrices);
+  Training training(matrices, policy);
+  training.device.inject_delays(1e-4, 1);
+  training.train(4);
+  CHECK(training.runtime.last_iteration()->move_volume > 0);
+  CHECK(training.same_as_plain(4));
+  CHECK(training.runtime.totals().peak_model_bytes <= training.limit_bytes);
+}
+
+TEST_CASE("when all fits, training moves each weight once") {
+  Training training(3 * kLayers + 1);
+  training.train(4);
+  CHECK(training.runtime.totals().move_volume == training.network.weight_bytes());
+  CHECK(training.runtime.last_iteration()->move_volume == 0);
+  CHECK(training.runtime.totals().evictions == 0);
+  CHECK(training.runtime.model_bytes(Place::Device) == 3 * training.network.weight_bytes());
+}
+
+TEST_CASE("a steady iteration never holds the launching thread") {
+  const char* policy = GENERATE("auto", "cpu");
+  const double matrices = GENERATE(4.0, 16.0, 100.0);
+  CAPTURE(policy, matrices);
+  Training training(matrices, policy);
+  training.train(4);
+  const std::int64_t before = training.device.state()->streams().synchronizations();
+  training.train(3);
+  CHECK(training.runtime.last_iteration()->steady);
+  CHECK(training.device.state()->streams().synchronizations() == before);
+}
+
+TEST_CASE("small tensors move in chunks, and keep storages of their own") {
+  Training training(12);
+  training.train(3);
+  const auto trace = training.runtime.trace();
+  std::int64_t small_uses = 0;
+  std::int64_t chunk_uses = 0;
+  for (const TensorUse& use : trace->uses) {
+    const auto& tensor = trace->tensors[use.id];
+    if (tensor.kind != TensorKind::Weight) continue;
+    small_uses += tensor.bytes == Network::kWidth * 4 ? 1 : 0;
+    chunk_uses += contains(tensor.name, " more") ? 1 : 0;
+  }
+  CHECK(small_uses == 0);
+  CHECK(chunk_uses > 0);
+  for (const auto& [name, weight] : training.network.model.weights) {
+    CHECK(weight.storage().nbytes() == weight.nbytes());
+    CHECK(reinterpret_cast<std::uintptr_t>(weight.storage().data()) % 64 == 0);
+  }
+  CHECK(training.same_as_plain(3));
+}
+
+TEST_CASE("the statistics add up over directions, kinds and iterations") {
+  Training training(5);
+  training.train(4);
+  const auto sum = [](const auto& bytes) {
+    return std::accumulate(bytes.begin(), bytes.end(), std::int64_t{0});
+  };
+  std::int64_t volume = 0;
+  std::int64_t number = 0;
+  for (const IterationStats& stats : training.runtime.history()) {
+    CHECK(stats.iteration == number++);
+    CHECK(sum(stats.h2d_bytes_by_kind) == stats.h2d_bytes);
+    CHECK(sum(stats.d2h_bytes_by_kind) == stats.d2h_bytes);
+    CHECK(stats.h2d_bytes + stats.d2h_bytes == stats.move_volume);
+    CHECK(stats.peak_device_bytes >= stats.peak_model_bytes);
+    for (const auto kind : {TensorKind::Weight, TensorKind::Gradient, TensorKind::OptimizerState}) {
+      CHECK(stats.d2h_bytes_by_kind.at(static_cast<std::size_t>(kind)) > 0);
+    }
+    volume += stats.move_volume;
+  }
+  CHECK(number == 4);
+  CHECK(training.runtime.totals().move_volume == volume);
+}
+
+TEST_CASE("close gives back plain tensors and all device memory") {
+  const Device device("emulated", {.capacity = "1GiB"});
+  Network network(kLayers, c10::kCPU);
+  Runtime runtime(network.model, {.device = device, .memory_limit = 10 * Network::kMatrixBytes});
+  network.train(device, 2, &runtime);
+  runtime.close();
+  CHECK(runtime.closed());
+  CHECK(device.allocated_bytes() == 0);
+  CHECK(device.capacity() == 1024 * kMiB);
+  CHECK(runtime.totals().evictions > 0);
+  CHECK_FAILS(runtime.end_iteration(), StateError, "closed");
+
+  network.train(device, 1);
+  Network plain(kLayers, c10::kCPU);
+  plain.train(device, 3);
+  CHECK(network.same_as(plain));
+}
+
+}  // namespace twinmem::testing
