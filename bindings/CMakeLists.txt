@@ -5,6 +5,16 @@ include(cmake/Precompile.cmake)
 twinmem_precompile(twinmem_plain ${TWINMEM_PLAIN_HEADERS})
 twinmem_precompile(twinmem_torch ${TWINMEM_TORCH_HEADERS})
 
+if(CUDAToolkit_FOUND AND EXISTS ${TORCH_ROOT}/version.py)
+  file(STRINGS ${TORCH_ROOT}/version.py torch_cuda REGEX "^cuda")
+  string(REGEX MATCH "[0-9]+" torch_cuda "${torch_cuda}")
+  if(NOT torch_cuda EQUAL CUDAToolkit_VERSION_MAJOR)
+    message(FATAL_ERROR "PyTorch is built for CUDA ${torch_cuda}, but the CUDA Toolkit is "
+                        "${CUDAToolkit_VERSION}. Set CUDAToolkit_ROOT to a toolkit ${torch_cuda}.x, "
+                        "or TWINMEM_CUDA=OFF for the emulated device alone.")
+  endif()
+endif()
+
 # The component "cpp" is the library, its headers and its CMake package. A wheel is "python" alone.
 install(TARGETS twinmem EXPORT twinmem COMPONENT cpp)
 install(EXPORT twinmem NAMESPACE twinmem:: FILE twinmemTargets.cmake

@@ -10,12 +10,15 @@ twinmem_precompile(_core <pybind11/pybind11.h> <pybind11/stl.h> <torch/csrc/util
 # The package carries libtwinmem and Abseil in lib/. An RPATH, unlike a RUNPATH, also serves the
 # libraries that Abseil's own libraries need. PyTorch's are already loaded by the time of the import.
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+set_target_properties(twinmem PROPERTIES INSTALL_RPATH "$ORIGIN")
 target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
+target_link_options(twinmem PRIVATE LINKER:--disable-new-dtags)
 
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.version('torch'))"
-  OUTPUT_VARIABLE torch_version OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-file(CONFIGURE OUTPUT _built_for.txt CONTENT "${torch_version}\n")
+# What _torch_check.py compares: PyTorch's version, and CUDA's if the CUDA device is built.
+if(CUDAToolkit_FOUND)
+  set(cuda_version ${CUDAToolkit_VERSION_MAJOR})
+endif()
+file(CONFIGURE OUTPUT _built_for.txt CONTENT "${TWINMEM_TORCH_VERSION} ${cuda_version}\n")
 
 install(TARGETS _core DESTINATION twinmem COMPONENT python)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_built_for.txt DESTINATION twinmem COMPONENT python)
@@ -29,9 +32,6 @@ install(CODE [[
     file(REAL_PATH ${library} real)
     file(INSTALL ${real} DESTINATION ${CMAKE_INSTALL_PREFIX}/twinmem/lib RENAME ${name})
   endforeach()
+  # The package must not look in the folders of the machine that built it.
+  file(RPATH_SET FILE $ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/twinmem/lib/libtwinmem.so NEW_RPATH $ORIGIN)
 ]] COMPONENT python)
-if(SKBUILD)
-  # Without a path of its own, which would name the build machine's folders, it uses the module's.
-  install(CODE [[file(RPATH_REMOVE FILE ${CMAKE_INSTALL_PREFIX}/twinmem/lib/libtwinmem.so)]]
-          COMPONENT python)
-endif()

@@ -1,4 +1,4 @@
-"""TWINMEM_TEST_DEVICE=cuda runs the tests on a GPU. TWINMEM_TEST_DELAY adds pauses to each stream."""
+"""TWINMEM_TEST_DEVICE=cuda runs the tests on a GPU. TWINMEM_TEST_DELAY pauses each stream."""
 
 import gc
 import os
@@ -8,9 +8,9 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 import pytest
 import torch
-from support import DEVICE, ON_GPU
 
 import twinmem
+from support import DEVICE, ON_GPU
 
 
 def pytest_configure(config):

@@ -56,7 +56,7 @@ def weight_bytes(model):
 
 
 def train(model, optimizer, loss_of, steps=4, seed=1):
-    """The user's loop. The last step's gradients are left in place, so that they can be compared."""
+    """The user's loop. The last step's gradients stay, so that they can be compared."""
     torch.manual_seed(seed)
     for _ in range(steps):
         optimizer.zero_grad()

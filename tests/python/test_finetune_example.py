@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from support import DEVICE, llama
 
 SCRIPT = Path(__file__).parents[2] / "docs" / "examples" / "finetune.py"

@@ -4,9 +4,9 @@ import json
 
 import pytest
 import torch
-from support import ON_GPU
 
 import twinmem
+from support import ON_GPU
 from twinmem import StatefulTensor, StatefulTensorManager, TensorState
 
 MIB = 2**20

@@ -5,6 +5,8 @@ import gc
 
 import pytest
 import torch
+
+import twinmem
 from support import (
     TORCH_DEVICE,
     WIDTH,
@@ -17,8 +19,6 @@ from support import (
     train,
     weight_bytes,
 )
-
-import twinmem
 
 MATRIX_BYTES = WIDTH * WIDTH * 4
 MODELS = {"mlp": (mlp, mlp_loss), "llama": (llama, llama_loss)}
