@@ -1,6 +1,10 @@
+#include <twinmem/placement/detail/adoption.h>
+#include <twinmem/runtime/detail/chunks.h>
 #include <twinmem/runtime/detail/engine.h>
 #include <twinmem/runtime/manager.h>
+#include <twinmem/stateful_tensor/detail/fail.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/tracer/trace_file.h>
 
 namespace twinmem {
 
@@ -47,7 +51,35 @@ bool Manager::warmup() const {
 std::shared_ptr<const Trace> Manager::trace() const {
   const Lock lock;
   engine_->check_callable("trace");
-  return engine_->trace(true);
+  const std::shared_ptr<const Trace> followed = engine_->trace(true);
+  if (!followed) return nullptr;
+  auto trace = std::make_shared<Trace>(*followed);
+  const PlacementLimits limits = engine_->limits();
+  trace->limits = {.device_bytes = device().total_bytes(),
+                   .memory_limit_bytes = limits.capacity_bytes,
+                   .model_data_limit_bytes = limits.model_data_bytes,
+                   .slack_bytes = limits.slack_bytes};
+  return trace;
+}
+
+void Manager::save_trace(const std::filesystem::path& path) const {
+  const std::shared_ptr<const Trace> followed = trace();
+  if (!followed) {
+    detail::fail<StateError>("there is no trace to save yet: no iteration has ended");
+  }
+  twinmem::save_trace(*followed, path);
+}
+
+void Manager::load_trace(const std::filesystem::path& path) {
+  const Trace saved = twinmem::load_trace(path);
+  const Lock lock;
+  engine_->check_callable("load_trace");
+  if (!warmup()) {
+    detail::fail<StateError>("load_trace stands in for the warm-up, which is over. Call it before ",
+                             "the first iteration");
+  }
+  detail::adopt_trace(engine_->residency(), saved, path.string());
+  if (engine_->follows_storages) detail::restore_chunks(*engine_);
 }
 
 MemoryStats Manager::memory_stats() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -51,6 +52,12 @@ class TWINMEM_API Manager {
   [[nodiscard]] bool warmup() const;
   /// The trace that placement follows; null in warm-up. It may wait for the trace's times.
   [[nodiscard]] std::shared_ptr<const Trace> trace() const;
+  /// Writes the trace as JSON, for `twinmem replay` or `load_trace`. Throws StateError in warm-up.
+  void save_trace(const std::filesystem::path& path) const;
+  /// Ends the warm-up with a trace from an earlier run. Tensors are matched by name and kind, so
+  /// call it once the model is managed. Throws InvalidArgumentError if the trace is of another
+  /// model.
+  void load_trace(const std::filesystem::path& path);
   /// The samples of the warm-up iteration.
   [[nodiscard]] MemoryStats memory_stats() const;
   [[nodiscard]] const Device& device() const;

@@ -18,6 +18,10 @@ enum class Access : std::uint8_t {
   /// The tensor comes into being on the device, as a gradient does. It needs room but no copy.
   Create,
 };
+inline constexpr std::size_t kAccessCount = 3;
+
+/// "read".
+TWINMEM_API std::string_view to_string(Access access);
 
 /// One entry of the compute list.
 struct TensorUse {
@@ -45,6 +49,22 @@ struct TracedTensor {
   TensorKind kind = TensorKind::Other;
   /// Zero for an id that held no payload in the iteration.
   std::int64_t bytes = 0;
+  /// For a chunk, the small tensors that were packed into it. They have no uses of their own.
+  std::vector<TensorId> members;
+
+  bool operator==(const TracedTensor&) const = default;
+};
+
+/// The limits that a trace was recorded under. Each is `kNever` if there was none.
+struct TracedLimits {
+  /// The device's whole memory, of which a limit may be a fraction.
+  std::int64_t device_bytes = kNever;
+  std::int64_t memory_limit_bytes = kNever;
+  std::int64_t model_data_limit_bytes = kNever;
+  /// The part of the memory limit that was left for the allocator's fragmentation.
+  std::int64_t slack_bytes = 0;
+
+  bool operator==(const TracedLimits&) const = default;
 };
 
 /// What one iteration used, and in what order. It is a hint: no result depends on it.
@@ -64,6 +84,10 @@ struct Trace {
   /// Zero when not measured.
   double h2d_bytes_per_second = 0;
   double d2h_bytes_per_second = 0;
+  /// For replay. A policy finds the limits that hold now in its context.
+  TracedLimits limits;
+
+  bool operator==(const Trace&) const = default;
 };
 
 }  // namespace twinmem

@@ -31,7 +31,18 @@ void Residency::change(TensorId id, Edit edit) {
   }
 }
 
+TensorId Residency::set_aside(const TracedTensor& tensor) {
+  entries_.push_back({.kind = tensor.kind});
+  labels_.push_back({.name = tensor.name, .traced_bytes = tensor.bytes});
+  set_aside_.emplace(std::pair(tensor.name, tensor.kind), id_count() - 1);
+  return id_count() - 1;
+}
+
 TensorId Residency::add(std::string name, TensorKind kind) {
+  if (!set_aside_.empty()) {
+    const auto [first, last] = set_aside_.equal_range({name, kind});
+    if (first != last) return set_aside_.extract(first).mapped();
+  }
   entries_.push_back({.kind = kind});
   labels_.push_back({.name = std::move(name)});
   return id_count() - 1;
@@ -109,7 +120,8 @@ bool Residency::end_iteration() {
     for (const TensorFree& freed : trace.frees) trace.tensors[freed.id].bytes = 1;
     for (TensorId id = 0; id < id_count(); ++id) {
       const bool existed = entries_[id].present || trace.tensors[id].bytes != 0;
-      trace.tensors[id] = {name(id), entries_[id].kind, existed ? labels_[id].traced_bytes : 0};
+      trace.tensors[id] = {name(id), entries_[id].kind, existed ? labels_[id].traced_bytes : 0,
+                           labels_[id].members};
     }
   });
   for (Entry& entry : entries_) entry.use_handle = ComputeList::kUnrecorded;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -38,8 +39,13 @@ class Residency final : public TensorTable {
 
   explicit Residency(std::int64_t most_uses = ComputeList::kDefaultMostUses) : list_(most_uses) {}
 
-  /// A new id, with no payload.
+  /// An id with no payload: one that was set aside for this name and kind, or a new one.
   TensorId add(std::string name, TensorKind kind);
+  /// Sets an id aside for a tensor that a loaded trace foresees.
+  TensorId set_aside(const TracedTensor& tensor);
+  void set_members(TensorId chunk, std::vector<TensorId> members) {
+    labels_[chunk].members = std::move(members);
+  }
   void describe(TensorId id, std::string name, TensorKind kind);
   /// A payload on the device has no host copy yet, so it is dirty.
   void set_payload(TensorId id, std::int64_t bytes, Place place);
@@ -61,6 +67,9 @@ class Residency final : public TensorTable {
 
   [[nodiscard]] const Entry& entry(TensorId id) const { return entries_[id]; }
   [[nodiscard]] const std::string& name(TensorId id) const { return labels_[id].name; }
+  [[nodiscard]] const std::vector<TensorId>& members(TensorId id) const {
+    return labels_[id].members;
+  }
   [[nodiscard]] ComputeList& list() { return list_; }
   [[nodiscard]] const ComputeList& list() const { return list_; }
   /// Pinned tensors that are not on the device, in order of use.
@@ -85,6 +94,7 @@ class Residency final : public TensorTable {
     std::string name;
     /// The size of the latest payload, which the trace needs also when that is gone.
     std::int64_t traced_bytes = 0;
+    std::vector<TensorId> members;
   };
   using Key = std::pair<std::int64_t, TensorId>;
   /// The evictable tensors in one order. It is built when first asked for, then kept up.
@@ -104,6 +114,7 @@ class Residency final : public TensorTable {
   ComputeList list_;
   std::vector<Entry> entries_;
   std::vector<Label> labels_;
+  std::multimap<std::pair<std::string, TensorKind>, TensorId> set_aside_;
   std::vector<TensorId> demand_;
   mutable std::array<Ranking, 4> rankings_;
   mutable std::int64_t ranked_at_jump_ = 0;

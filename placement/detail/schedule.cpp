@@ -37,7 +37,7 @@ void find_gaps(const Trace& trace, Schedule& schedule) {
       const std::int64_t opened = std::exchange(previous[id], lap + i);
       const std::int64_t death = std::exchange(freed_at[id], -1);
       if (opened < 0 || opened >= count) continue;
-      Gap& gap = schedule.gaps[i];
+      PlannedGap& gap = schedule.gaps[i];
       gap.id = id;
       gap.bytes = trace.tensors[id].bytes;
       gap.next_use = i;
@@ -76,7 +76,7 @@ std::vector<std::int64_t> free_bytes(const Trace& trace, const Schedule& schedul
 std::int64_t overflow_bytes(const Schedule& schedule, const std::vector<std::int64_t>& free) {
   const std::int64_t count = schedule.period_count;
   std::vector<std::int64_t> held(2 * count + 1);
-  for (const Gap& gap : schedule.gaps) {
+  for (const PlannedGap& gap : schedule.gaps) {
     held[gap.from] += gap.bytes;
     held[gap.to] -= gap.bytes;
   }
@@ -94,7 +94,7 @@ class Scheduler {
 
   void keep(std::int64_t headroom_bytes) {
     for (const std::int64_t i : best_first()) {
-      Gap& gap = gaps_[i];
+      PlannedGap& gap = gaps_[i];
       if (room_.reach_forward(gap.from, gap.to, gap.bytes + headroom_bytes) < gap.to) continue;
       room_.take(gap.from, gap.to, gap.bytes);
       gap.kept = true;
@@ -103,12 +103,12 @@ class Scheduler {
 
   /// A written tensor stays until `window_bytes` of later ones have started their copy to the host.
   void delay_drops(std::int64_t window_bytes, std::int64_t leave_bytes) {
-    std::vector<Gap*> queue;
-    for (Gap& gap : gaps_) {
+    std::vector<PlannedGap*> queue;
+    for (PlannedGap& gap : gaps_) {
       if (!gap.kept && gap.written) queue.push_back(&gap);
     }
     std::stable_sort(queue.begin(), queue.end(),
-                     [](const Gap* a, const Gap* b) { return a->from < b->from; });
+                     [](const PlannedGap* a, const PlannedGap* b) { return a->from < b->from; });
     const std::int64_t count = std::ssize(queue);
     std::int64_t end = 0;
     std::int64_t queued_bytes = 0;
@@ -118,7 +118,7 @@ class Scheduler {
            ++end) {
         queued_bytes += queue[end % count]->bytes;
       }
-      Gap& gap = *queue[i];
+      PlannedGap& gap = *queue[i];
       const std::int64_t pushed_out = queue[end % count]->from + end / count * periods_;
       const std::int64_t wish = std::min(std::max(pushed_out, gap.from + 1), gap.fetch_at);
       const std::int64_t drop_at = room_.reach_forward(gap.drop_at, wish, gap.bytes + leave_bytes);
@@ -133,8 +133,8 @@ class Scheduler {
   /// Starts each fetch as early as the room allows, with at most `window_bytes` ahead of their use.
   /// Fetches keep their order of use, since the link serves them first come, first served.
   void advance_fetches(std::int64_t window_bytes) {
-    std::vector<Gap*> queue;
-    for (Gap& gap : gaps_) {
+    std::vector<PlannedGap*> queue;
+    for (PlannedGap& gap : gaps_) {
       if (!gap.kept && !gap.dies) queue.push_back(&gap);
     }
     const std::int64_t count = std::ssize(queue);
@@ -146,7 +146,7 @@ class Scheduler {
       queued_bytes += earlier(--oldest)->bytes;
     std::int64_t not_before = queue.back()->fetch_at - lap(*queue.back()) - periods_;
     for (std::int64_t i = 0; i < count; ++i) {
-      Gap& gap = *queue[i];
+      PlannedGap& gap = *queue[i];
       queued_bytes += gap.bytes;
       for (; oldest < i - 1 && queued_bytes - earlier(oldest)->bytes > window_bytes; ++oldest) {
         queued_bytes -= earlier(oldest)->bytes;
@@ -169,7 +169,7 @@ class Scheduler {
   /// Keeps every gap whose remaining absence fits in what is left.
   void close_gaps() {
     for (const std::int64_t i : best_first()) {
-      Gap& gap = gaps_[i];
+      PlannedGap& gap = gaps_[i];
       if (room_.reach_forward(gap.drop_at, gap.fetch_at, gap.bytes) < gap.fetch_at) continue;
       room_.take(gap.drop_at, gap.fetch_at, gap.bytes);
       gap.kept = true;
@@ -179,7 +179,7 @@ class Scheduler {
   /// A kept tensor can be missing after a departure. It is then fetched along with its neighbours.
   void time_kept_gaps() {
     std::int64_t start = 0;
-    for (Gap& gap : gaps_) {
+    for (PlannedGap& gap : gaps_) {
       if (gap.dies) continue;
       if (gap.kept) {
         gap.fetch_at = std::clamp(start + lap(gap), gap.from, gap.to);
@@ -191,13 +191,15 @@ class Scheduler {
 
  private:
   /// What to subtract from a gap's periods to count from the iteration of the use that ends it.
-  [[nodiscard]] std::int64_t lap(const Gap& gap) const { return gap.to / periods_ * periods_; }
+  [[nodiscard]] std::int64_t lap(const PlannedGap& gap) const {
+    return gap.to / periods_ * periods_;
+  }
 
   /// The gaps not yet kept, by traffic saved for each byte and period of room.
   [[nodiscard]] std::vector<std::int64_t> best_first() const {
     std::vector<std::pair<double, std::int64_t>> ranked;
     for (std::int64_t i = 0; i < std::ssize(gaps_); ++i) {
-      const Gap& gap = gaps_[i];
+      const PlannedGap& gap = gaps_[i];
       if (gap.kept) continue;
       const double copies = (gap.written ? 1 : 0) + (gap.dies ? 0 : 1);
       const double saved = copies * (1 + kCopyOverheadBytes / static_cast<double>(gap.bytes + 1));
@@ -214,7 +216,7 @@ class Scheduler {
     return order;
   }
 
-  std::vector<Gap>& gaps_;
+  std::vector<PlannedGap>& gaps_;
   std::int64_t periods_;
   RoomCurve room_;
   bool gap_is_new_ = true;

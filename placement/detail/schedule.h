@@ -9,7 +9,7 @@ namespace twinmem::detail {
 
 /// The stretch between a tensor's release and its next use, in periods. It may run into the next
 /// iteration, so `from`, `to`, `drop_at` and `fetch_at` count on past the last period.
-struct Gap {
+struct PlannedGap {
   TensorId id = 0;
   std::int64_t bytes = 0;
   /// The tensor is unpinned in [from, to).
@@ -36,7 +36,7 @@ struct Schedule {
   /// For each use, its period.
   std::vector<std::int64_t> period_of;
   /// For each use, the gap that it ends. Empty when everything fits and there is nothing to plan.
-  std::vector<Gap> gaps;
+  std::vector<PlannedGap> gaps;
 };
 
 Schedule make_schedule(const Trace& trace, const PlacementLimits& limits);

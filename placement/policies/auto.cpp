@@ -6,7 +6,7 @@
 
 namespace twinmem::policies {
 
-using detail::Gap;
+using detail::PlannedGap;
 
 /// Carries a schedule out period by period, and catches up with it after a departure.
 class Auto::Follower {
@@ -68,13 +68,13 @@ class Auto::Follower {
   void each_action(Visit visit) const {
     const std::int64_t count = schedule_.period_count;
     for (const bool for_next_iteration : {false, true}) {
-      for (const Gap& gap : schedule_.gaps) {
+      for (const PlannedGap& gap : schedule_.gaps) {
         const bool ahead = gap.fetch_at / count < gap.to / count;
         if (gap.dies || gap.fetch_at == gap.to || ahead != for_next_iteration) continue;
         visit(gap.fetch_at % count, Action{gap.id, Move::Fetch});
       }
     }
-    for (const Gap& gap : schedule_.gaps) {
+    for (const PlannedGap& gap : schedule_.gaps) {
       if (gap.kept) continue;
       if (gap.drop_at > gap.from) visit(gap.from % count, Action{gap.id, Move::WriteBack});
       visit(gap.drop_at % count, Action{gap.id, Move::Drop});
@@ -117,7 +117,7 @@ class Auto::Follower {
   void catch_up(const PlacementContext& context, std::int64_t period) {
     const std::int64_t count = std::ssize(schedule_.gaps);
     for (std::int64_t ahead = 1; ahead <= count; ++ahead) {
-      const Gap& gap = schedule_.gaps[(context.compute_index + ahead) % count];
+      const PlannedGap& gap = schedule_.gaps[(context.compute_index + ahead) % count];
       const std::int64_t now = period < gap.from ? period + schedule_.period_count : period;
       if (now >= gap.to) continue;
       const Candidate tensor = context.tensors->tensor(gap.id);

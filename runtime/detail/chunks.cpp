@@ -92,17 +92,23 @@ TensorId merge(Engine& engine, const std::vector<TensorId>& members) {
     transfers.remove(members[i]);
   }
   transfers.install(std::move(chunk), Place::Host);
+  residency.set_members(id, members);
   return id;
 }
 
 /// The trace as it would have been with each id replaced. A use of what is already pinned is no
 /// use.
 Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Residency& residency) {
-  Trace trace{.tensors = old.tensors, .frees = old.frees, .fixed_bytes = old.fixed_bytes};
+  Trace trace{.tensors = old.tensors,
+              .frees = old.frees,
+              .fixed_bytes = old.fixed_bytes,
+              .h2d_bytes_per_second = old.h2d_bytes_per_second,
+              .d2h_bytes_per_second = old.d2h_bytes_per_second};
   for (auto id = static_cast<TensorId>(old.tensors.size()); id < residency.id_count(); ++id) {
-    trace.tensors.push_back(
-        {residency.name(id), residency.entry(id).kind, residency.entry(id).bytes});
+    trace.tensors.push_back({residency.name(id), residency.entry(id).kind,
+                             residency.entry(id).bytes, residency.members(id)});
   }
+  const bool timed = !old.period_seconds.empty();
   std::vector<std::int64_t> new_index(old.uses.size() + 1);
   std::vector<std::int64_t> last_use(trace.tensors.size(), -1);
   for (std::int64_t i = 0; i < std::ssize(old.uses); ++i) {
@@ -119,23 +125,57 @@ Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Resid
       outer.released_at = std::max(outer.released_at, use.released_at);
       trace.uses.back().adjusts |= use.adjusts;
       trace.non_model_bytes.back() = std::max(trace.non_model_bytes.back(), old.non_model_bytes[i]);
+      if (timed) trace.period_seconds.back() += old.period_seconds[i];
     } else {
       last = std::ssize(trace.uses);
       trace.uses.push_back(use);
       trace.non_model_bytes.push_back(old.non_model_bytes[i]);
+      if (timed) trace.period_seconds.push_back(old.period_seconds[i]);
     }
     new_index[i + 1] = std::ssize(trace.uses);
+  }
+  for (std::int64_t i = std::ssize(trace.uses) - 2; i >= 0; --i) {
+    if (!trace.uses[i].adjusts) trace.non_model_bytes[i] = trace.non_model_bytes[i + 1];
   }
   for (TensorUse& use : trace.uses) use.released_at = new_index[use.released_at];
   for (TensorFree& freed : trace.frees) freed.index = new_index[freed.index];
   return trace;
 }
 
+/// Whether the members are there, free to move, and as large as when the chunk was traced.
+bool can_restore(Engine& engine, const TracedTensor& chunk) {
+  std::int64_t bytes = 0;
+  for (const TensorId id : chunk.members) {
+    const auto& entry = engine.residency().entry(id);
+    if (!entry.present || entry.pins > 0 || engine.transfers().block(id)->exposed) return false;
+    bytes = round_up(bytes, HostArena::kAlignment) + entry.bytes;
+  }
+  return !chunk.members.empty() && bytes == chunk.bytes;
+}
+
 }  // namespace
+
+void restore_chunks(Engine& engine) {
+  const std::shared_ptr<const Trace> trace = engine.residency().list().trace();
+  try {
+    for (const TracedTensor& chunk : trace->tensors) {
+      if (can_restore(engine, chunk)) merge(engine, chunk.members);
+    }
+  } catch (const Error& error) {
+    log(LogLevel::Info, "some small tensors stay on their own: ", error.what());
+  }
+  // Setting it again forgets the members' departure, which was no part of an iteration.
+  engine.residency().list().set_trace(trace);
+}
 
 void pack_chunks(Engine& engine) {
   ComputeList& list = engine.residency().list();
   const std::shared_ptr<const Trace> trace = list.trace();
+  if (std::any_of(trace->tensors.begin(), trace->tensors.end(),
+                  [](const TracedTensor& tensor) { return !tensor.members.empty(); })) {
+    restore_chunks(engine);
+    return;
+  }
   const auto chunks = choose_members(engine, *trace);
   if (chunks.empty()) return;
   std::vector<TensorId> new_id(trace->tensors.size());

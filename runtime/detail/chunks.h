@@ -10,4 +10,7 @@ namespace twinmem::detail {
 /// iterations.
 void pack_chunks(Engine& engine);
 
+/// Makes those chunks of a loaded trace whose members all exist by now.
+void restore_chunks(Engine& engine);
+
 }  // namespace twinmem::detail

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include <twinmem/tracer/detail/compute_list.h>
 
@@ -110,9 +111,10 @@ bool ComputeList::end_iteration(const std::function<void(Trace&)>& describe) {
     finish_recording();
     kept = trace_ && !departed_ && recording_.uses == trace_->uses &&
            recording_.frees == trace_->frees;
+    const bool adopted = std::exchange(adopted_, false);
     if (kept) {
       raise_curve();
-    } else {
+    } else if (!adopted) {
       auto traced = std::make_shared<Trace>(recording_);
       describe(*traced);
       set_trace(std::move(traced));
@@ -148,6 +150,12 @@ void ComputeList::set_trace(std::shared_ptr<const Trace> trace) {
   for (std::int64_t i = 0; i < std::ssize(trace_->uses); ++i) {
     indices_[next[trace_->uses[i].id]++] = i;
   }
+}
+
+void ComputeList::adopt_trace(std::shared_ptr<const Trace> trace) {
+  set_trace(std::move(trace));
+  index_ = -1;
+  adopted_ = true;
 }
 
 void ComputeList::amend_trace(const std::function<void(Trace&)>& amend) {

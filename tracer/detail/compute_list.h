@@ -40,6 +40,9 @@ class ComputeList {
   bool end_iteration(const std::function<void(Trace&)>& describe);
   /// Replaces the trace, between iterations. Null starts a new warm-up.
   void set_trace(std::shared_ptr<const Trace> trace);
+  /// Follows a trace from an earlier run. It outlasts one departure, since a first iteration, which
+  /// creates the optimizer's state, is unlike the others.
+  void adopt_trace(std::shared_ptr<const Trace> trace);
   /// Replaces the trace by a copy with other measurements. `amend` must leave the uses alone.
   void amend_trace(const std::function<void(Trace&)>& amend);
   /// Counts the times that the trace's uses were replaced.
@@ -77,6 +80,7 @@ class ComputeList {
   bool lost_ = false;
   bool departed_ = false;
   bool overflowed_ = false;
+  bool adopted_ = false;
 };
 
 }  // namespace twinmem::detail

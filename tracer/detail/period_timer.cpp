@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include <twinmem/tracer/detail/period_timer.h>
 
@@ -27,6 +28,8 @@ void PeriodTimer::start() {
 }
 
 void PeriodTimer::end_iteration(bool kept) {
+  // Times that have arrived since the last look would be lost when the new laps take their place.
+  collect(false);
   if (running_ && list_.trace()) {
     running_->stop();
     finished_ = std::move(running_);
@@ -53,10 +56,10 @@ void PeriodTimer::collect(bool wait) {
     trace.period_seconds.assign(trace.uses.size(), 0);
     auto lap = laps.begin();
     for (std::size_t i = 0; i < trace.uses.size() && lap != laps.end(); ++i) {
-      if (trace.uses[i].adjusts) trace.period_seconds[i] = *lap++;
+      if (trace.uses[i].adjusts) trace.period_seconds[i] = std::round(*lap++ * 1e9) / 1e9;
     }
-    trace.h2d_bytes_per_second = streams_.bytes_per_second(Stream::ToDevice);
-    trace.d2h_bytes_per_second = streams_.bytes_per_second(Stream::ToHost);
+    trace.h2d_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToDevice));
+    trace.d2h_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToHost));
   });
 }
 
