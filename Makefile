@@ -12,8 +12,10 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 package_options := --no-build-isolation -C build-dir=build/release -C build.targets=_core \
 	-C cmake.define.TWINMEM_TESTS=ON
 # Clang reads a precompiled header several times faster than GCC does, so the checks use it.
+# GCC 12's std::stable_sort calls a function that it has itself deprecated.
+check_flags := -O0 -gline-tables-only -Wno-deprecated-declarations
 configure_check = CC=clang-$(LLVM) CXX=clang++-$(LLVM) cmake -S . -B build/$(1) -G Ninja \
-	--log-level=WARNING -DCMAKE_BUILD_TYPE=Check -DCMAKE_CXX_FLAGS_CHECK='-O0 -gline-tables-only' \
+	--log-level=WARNING -DCMAKE_BUILD_TYPE=Check -DCMAKE_CXX_FLAGS_CHECK='$(check_flags)' \
 	-DPython_EXECUTABLE=$(abspath $(python)) -DTWINMEM_TESTS=ON -DTWINMEM_PRECOMPILE=ON \
 	-DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON
 ctest := ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
@@ -37,7 +39,7 @@ package: setup ## Build twinmem and install it into .venv
 	uv pip install --python $(python) --no-deps --reinstall $(package_options) .
 
 demo: package ## Train a small model under a limit, and compare it with plain PyTorch
-	$(python) docs/examples/finetune.py --model small --model-data-limit 64MiB --steps 20 --compare
+	$(python) docs/examples/finetune.py --model small --model-data-limit 64MiB --steps 40 --compare
 
 test: package ## Run the C++ and the Python tests
 	cmake --build build/release
@@ -45,7 +47,7 @@ test: package ## Run the C++ and the Python tests
 	OMP_NUM_THREADS=1 $(python) -m pytest -n $(JOBS) --dist worksteal --durations 10
 
 stubs: package ## Write the type stubs of the extension module anew
-	$(python) bindings/python/make_stubs.py
+	$(python) .ci/make_stubs.py
 
 wheel: setup ## Build a wheel into dist/
 	uv build --wheel --python $(python) $(package_options)

@@ -74,7 +74,12 @@ void bind_stateful_tensor(py::module_& module) {
            }),
            "payload"_a = py::none(), "state"_a = py::none(), py::kw_only(), "name"_a = "",
            "kind"_a = "other")
-      .def_property_readonly("payload", py::cpp_function(&StatefulTensor::payload, WithoutGil()))
+      .def_property_readonly("payload",
+                             [](const StatefulTensor& tensor) -> std::optional<at::Tensor> {
+                               const py::gil_scoped_release released;
+                               const at::Tensor payload = tensor.payload();
+                               return payload.defined() ? std::optional(payload) : std::nullopt;
+                             })
       .def_property_readonly("state", &StatefulTensor::state)
       .def_property_readonly("on_device", &StatefulTensor::on_device)
       .def_property_readonly("bytes", &StatefulTensor::bytes)

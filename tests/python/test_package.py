@@ -1,5 +1,6 @@
 """The package as it is installed: its libraries, its version check and its type stubs."""
 
+import ast
 import importlib
 import re
 import runpy
@@ -74,3 +75,19 @@ def test_the_source_folder_says_that_it_is_not_built(tmp_path):
 def test_the_version_is_the_same_everywhere():
     assert f'\nversion = "{twinmem.__version__}"' in (ROOT / "pyproject.toml").read_text()
     assert f"VERSION {twinmem.__version__} " in (ROOT / "CMakeLists.txt").read_text()
+
+
+def definitions_in(stub):
+    """The stub without its imports and layout, which the formatter changes."""
+    imports = (ast.Import, ast.ImportFrom)
+    nodes = [node for node in ast.parse(stub).body if not isinstance(node, imports)]
+    return [line.strip() for node in nodes for line in ast.unparse(node).splitlines()]
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.12", reason="its pybind11 words signatures differently")
+def test_the_type_stubs_are_shipped_and_current():
+    pytest.importorskip("pybind11_stubgen")
+    generate = runpy.run_path(str(ROOT / ".ci" / "make_stubs.py"))["generate"]
+    assert (PACKAGE / "py.typed").exists()
+    shipped = (PACKAGE / "_core.pyi").read_text(encoding="utf-8")
+    assert definitions_in(shipped) == definitions_in(generate()), "run `make stubs`"
