@@ -41,6 +41,17 @@ struct NodeHook final : ag::FunctionPreHook {
   std::function<void()> callback;
 };
 
+struct DivertingHook final : ag::FunctionPreHook {
+  ag::variable_list operator()(const ag::variable_list& gradients) override {
+    const auto own = callback.lock();
+    if (!own || !gradients.front().defined()) return gradients;
+    call_from_torch(*own, gradients.front());
+    return {at::Tensor()};
+  }
+
+  std::weak_ptr<std::function<void(const at::Tensor&)>> callback;
+};
+
 GradientHook* own_hook(const at::Tensor& weight) {
   const ag::AutogradMeta* meta = ag::impl::get_autograd_meta(weight);
   return meta != nullptr ? dynamic_cast<GradientHook*>(meta->post_acc_grad_hooks_.get()) : nullptr;
@@ -68,6 +79,18 @@ bool has_gradient_callback(const at::Tensor& weight) {
   return own_hook(weight) != nullptr;
 }
 
+std::shared_ptr<void> divert_gradients(const at::Tensor& weight,
+                                       std::function<void(const at::Tensor& gradient)> callback) {
+  // A tensor holds its accumulator weakly, so the token must keep it.
+  auto token = std::make_shared<std::pair<decltype(ag::impl::grad_accumulator(weight)),
+                                          std::function<void(const at::Tensor&)>>>(
+      ag::impl::grad_accumulator(weight), std::move(callback));
+  auto hook = std::make_unique<DivertingHook>();
+  hook->callback = std::shared_ptr<decltype(token->second)>(token, &token->second);
+  token->first->add_pre_hook(std::move(hook));
+  return token;
+}
+
 std::uint64_t next_node_number() {
   return at::sequence_number::peek();
 }
@@ -93,6 +116,11 @@ void keep_until_backward_ends(std::shared_ptr<void> token) {
   // The engine copies a callback before it calls it, so the token sits behind one more pointer.
   auto holder = std::make_shared<std::shared_ptr<void>>(std::move(token));
   ag::Engine::get_default_engine().queue_callback([holder] { holder->reset(); });
+}
+
+void call_when_backward_ends(std::function<void()> callback) {
+  ag::Engine::get_default_engine().queue_callback(
+      [callback = std::move(callback)] { call_from_torch(callback); });
 }
 
 }  // namespace twinmem::detail

@@ -19,6 +19,11 @@ void set_gradient_callback(const at::Tensor& weight, GradientCallback callback);
 /// False also after PyTorch has put a hook of the user's in its place.
 bool has_gradient_callback(const at::Tensor& weight);
 
+/// Hands each gradient of `weight` to `callback` instead of adding it to `weight.grad()`, for as
+/// long as the token lives.
+std::shared_ptr<void> divert_gradients(const at::Tensor& weight,
+                                       std::function<void(const at::Tensor& gradient)> callback);
+
 /// Nodes are numbered as a thread makes them, and backward runs them from the highest number down.
 std::uint64_t next_node_number();
 /// The node that is running, or the highest number if none is.
@@ -32,5 +37,7 @@ void before_backward_of(const at::Tensor& output, std::uint64_t first_node,
 int running_backward_id();
 /// Keeps `token` until the running backward call ends or fails.
 void keep_until_backward_ends(std::shared_ptr<void> token);
+/// Has `callback` run when the running backward call ends. If that fails, it is dropped instead.
+void call_when_backward_ends(std::function<void()> callback);
 
 }  // namespace twinmem::detail

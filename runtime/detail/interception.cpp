@@ -9,6 +9,7 @@
 #include <twinmem/runtime/detail/op_table.h>
 #include <twinmem/runtime/detail/pins.h>
 #include <twinmem/runtime/detail/runtime_core.h>
+#include <twinmem/runtime/detail/sharding/hooks.h>
 #include <twinmem/stateful_tensor/detail/fail.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
 
@@ -166,7 +167,12 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
       const Lock lock;
       info = &op_info(op, scratch);
     }
-    Call(op, keys, *info).run(*stack);
+    const auto run = [&] { Call(op, keys, *info).run(*stack); };
+    if (ShardHooks* hooks = shard_hooks) {
+      hooks->run(op, *info, *stack, run);
+    } else {
+      run();
+    }
   } catch (const Error& error) {
     rethrow_through_torch(error);
   }

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <twinmem/runtime/detail/pins.h>
+#include <twinmem/runtime/detail/sharding/hooks.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
 
 namespace twinmem::detail {
@@ -14,6 +15,9 @@ Block* block_of(const at::Tensor& tensor) {
 }
 
 void Pins::add(const at::Tensor& tensor, Access access) {
+  if (ShardHooks* hooks = shard_hooks) {
+    if (auto whole = hooks->gather(tensor, access)) gathered_.push_back(std::move(whole));
+  }
   const Block* block = block_of(tensor);
   if (block == nullptr) return;
   Engine& engine = engine_of(*block);

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include <absl/container/inlined_vector.h>
 
@@ -25,7 +26,8 @@ class Pins {
  public:
   Pins() = default;
   ~Pins() { release(); }
-  Pins(Pins&& other) noexcept : shares_(std::exchange(other.shares_, {})) {}
+  Pins(Pins&& other) noexcept
+      : shares_(std::exchange(other.shares_, {})), gathered_(std::move(other.gathered_)) {}
   Pins(const Pins&) = delete;
   Pins& operator=(const Pins&) = delete;
 
@@ -45,6 +47,8 @@ class Pins {
   };
 
   absl::InlinedVector<Share, 1> shares_;
+  /// Keeps sharded weights whole, also after `release`.
+  std::vector<std::shared_ptr<void>> gathered_;
 };
 
 }  // namespace twinmem::detail

@@ -8,6 +8,7 @@
 #include <twinmem/runtime/detail/key.h>
 #include <twinmem/runtime/detail/restore.h>
 #include <twinmem/runtime/detail/runtime_core.h>
+#include <twinmem/runtime/detail/sharding/hooks.h>
 #include <twinmem/stateful_tensor/detail/fail.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
 
@@ -95,6 +96,7 @@ void RuntimeCore::take_weights(const std::vector<at::Tensor>& weights,
   if (closed_) return;
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const at::Tensor& weight = weights[i];
+    if (const ShardHooks* hooks = shard_hooks; hooks && hooks->is_sharded(weight)) continue;
     if (!data_.holds(weight)) {
       std::string name = data_.name_of(weight);
       if (name.empty() && name_at) name = name_at(i);
