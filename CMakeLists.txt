@@ -91,6 +91,7 @@ target_link_libraries(twinmem_torch PUBLIC twinmem_common twinmem::libtorch)
 if(CUDAToolkit_FOUND)
   target_link_libraries(twinmem_torch PUBLIC twinmem::c10_cuda CUDA::cudart)
 endif()
+include(runtime/detail/optim/kernels.cmake)
 # at::parallel_for is a template, and runs on one thread without this.
 if(OpenMP_CXX_FOUND AND NOT TWINMEM_SANITIZE MATCHES thread)
   target_compile_options(twinmem_torch PRIVATE ${OpenMP_CXX_FLAGS})

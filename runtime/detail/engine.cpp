@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include <absl/cleanup/cleanup.h>
 
@@ -6,6 +7,7 @@
 #include <twinmem/stateful_tensor/detail/host_memory.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
 #include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/stateful_tensor/detail/tensors.h>
 
 namespace twinmem::detail {
 namespace {
@@ -72,7 +74,45 @@ Engine::~Engine() {
   shut_down();
 }
 
+template <typename Call>
+void Engine::each_deferred(Call call) {
+  // By index, since a call may add to the list.
+  for (std::size_t i = 0; i < deferred_.size(); ++i) {
+    if (const auto work = deferred_[i].lock()) call(*work);
+  }
+}
+
+void Engine::defer(const std::shared_ptr<DeferredWork>& work) {
+  bool known = false;
+  each_deferred([&](const DeferredWork& other) { known = known || &other == work.get(); });
+  if (known) return;
+  const auto unused = std::find_if(deferred_.begin(), deferred_.end(),
+                                   [](const auto& other) { return other.expired(); });
+  (unused != deferred_.end() ? *unused : deferred_.emplace_back()) = work;
+}
+
+void Engine::settle(TensorId id) {
+  const Request request{id, Access::Read};
+  each_deferred([&](DeferredWork& work) { work.before_use(*this, {&request, 1}); });
+}
+
+void Engine::settle() {
+  each_deferred([](DeferredWork& work) { work.settle(); });
+}
+
+void Engine::end_deferring() {
+  settle();
+  each_deferred([&](DeferredWork& work) { work.forget(*this); });
+}
+
+void Engine::gradient_arrived(const at::Tensor& weight) {
+  each_deferred([&](DeferredWork& work) { work.gradient_arrived(weight); });
+}
+
 void Engine::shut_down() {
+  each_deferred([&](DeferredWork& work) { work.forget(*this); });
+  deferred_.clear();
+  runtime = nullptr;
   backend().gauge().remove(this);
   for (TensorId id = 0; id < residency_.id_count(); ++id) transfers_.remove(id);
   transfers_.let_arena_go();
@@ -156,6 +196,37 @@ void Engine::admit_created(std::unique_ptr<Block> block) {
   unpin(request.id);
 }
 
+c10::Storage Engine::make_pinned(const std::string& name, TensorKind kind, std::int64_t bytes) {
+  const Change change(*this);
+  const Request request{free_slot(name, kind), Access::Create};
+  transfers_.install(transfers_.new_block(request.id, bytes), Place::Host);
+  try {
+    acquire({&request, 1});
+  } catch (...) {
+    transfers_.remove(request.id);
+    throw;
+  }
+  return transfers_.block(request.id)->make_storage(0, bytes);
+}
+
+c10::Storage Engine::make_zeros(const std::string& name, TensorKind kind, std::int64_t bytes,
+                                Place place) {
+  const Change change(*this);
+  auto block = transfers_.new_block(free_slot(name, kind), bytes);
+  if (place == Place::Device) {
+    make_room(bytes, false, name);
+    const c10::Storage zeros = device_storage(backend(), bytes);
+    bytes_of(zeros).zero_();
+    block->take_device_memory(zeros.set_data_ptr({}));
+  } else {
+    transfers_.reserve_host(*block);
+    std::memset(block->host_data(), 0, bytes);
+  }
+  c10::Storage storage = block->make_storage(0, bytes);
+  admit(std::move(block));
+  return storage;
+}
+
 void Engine::remove(TensorId id) {
   const Change change(*this);
   transfers_.remove(id);
@@ -163,6 +234,10 @@ void Engine::remove(TensorId id) {
 
 void Engine::block_emptied(Block& block) {
   if (follows_storages) remove(block.id());
+}
+
+void Engine::block_reloaded(Block& block) {
+  accounts_.count_move(Place::Device, residency_.entry(block.id()).kind, block.bytes());
 }
 
 void Engine::add_fixed_bytes(std::int64_t bytes) {
@@ -244,6 +319,7 @@ void Engine::adjust() {
 
 void Engine::acquire(std::span<const Request> requests) {
   check_callable("an operation on a managed tensor");
+  each_deferred([&](DeferredWork& work) { work.before_use(*this, requests); });
   const bool all_pinned =
       std::all_of(requests.begin(), requests.end(), [&](const Request& request) {
         return residency_.entry(request.id).pins > 0 && residency_.entry(request.id).on_device;
@@ -275,6 +351,10 @@ bool Engine::fits(std::span<const Request> requests) const {
     missing = missing || !entry.on_device;
   }
   return !missing || bytes <= conditions().hard_limit_bytes();
+}
+
+std::int64_t Engine::pinnable_bytes() const {
+  return conditions().hard_limit_bytes() - residency_.device_bytes() + residency_.held_bytes();
 }
 
 std::int64_t Engine::reclaim(std::int64_t bytes) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -13,7 +14,14 @@
 #include <twinmem/tracer/detail/collector.h>
 #include <twinmem/tracer/detail/period_timer.h>
 
+namespace at {
+class Tensor;
+}
+
 namespace twinmem::detail {
+
+class Engine;
+class RuntimeCore;
 
 struct Request {
   TensorId id = 0;
@@ -26,6 +34,20 @@ class PinHolder {
   virtual ~PinHolder() = default;
   /// Returns whether any pin was released.
   virtual bool release_spare_pins() = 0;
+};
+
+/// Updates that an optimizer has put off until their tensors are needed. Calls hold the Lock.
+class DeferredWork {
+ public:
+  virtual ~DeferredWork() = default;
+  /// Called before the tensors are pinned. It may use the engine.
+  virtual void before_use(Engine& engine, std::span<const Request> requests) = 0;
+  /// Backward has made or added to `weight.grad()`.
+  virtual void gradient_arrived(const at::Tensor& weight) = 0;
+  /// Runs all that is put off.
+  virtual void settle() = 0;
+  /// Lets go of all that refers to `engine`, which stops managing.
+  virtual void forget(Engine& engine) = 0;
 };
 
 /// One manager's working parts: it takes uses, has the planner decide, and carries the decisions
@@ -51,6 +73,11 @@ class Engine final : public BlockOwner,
   void admit(std::unique_ptr<Block> block);
   /// The same for a block that the iteration has just made on the device. It is a use.
   void admit_created(std::unique_ptr<Block> block);
+  /// Makes room, then a new managed storage without values. It is a use, and stays pinned.
+  c10::Storage make_pinned(const std::string& name, TensorKind kind, std::int64_t bytes);
+  /// A new managed storage of zeros. It is no use.
+  c10::Storage make_zeros(const std::string& name, TensorKind kind, std::int64_t bytes,
+                          Place place);
   void remove(TensorId id);
   /// Counts device memory that the caller allocates and that never leaves.
   void add_fixed_bytes(std::int64_t bytes);
@@ -66,6 +93,21 @@ class Engine final : public BlockOwner,
   void acquire(std::span<const Request> requests);
   /// Whether `requests` fit the hard limits beside what is pinned.
   [[nodiscard]] bool fits(std::span<const Request> requests) const;
+  /// The most that one use can pin now, by the hard limits.
+  [[nodiscard]] std::int64_t pinnable_bytes() const;
+
+  // Deferred work.
+  /// `work` is called for as long as it lives. Adding it again changes nothing.
+  void defer(const std::shared_ptr<DeferredWork>& work);
+  /// Runs what is put off for one tensor, as a read of it would, or for all.
+  void settle(TensorId id);
+  void settle();
+  /// Settles, and has the work let go of the tensors.
+  void end_deferring();
+  void gradient_arrived(const at::Tensor& weight);
+  /// Whether any engine has work put off. It needs no Lock.
+  static bool any_deferred() { return deferred_count > 0; }
+  static inline std::atomic<std::int64_t> deferred_count{0};
 
   /// `with_new_trace` runs once the trace is final. What it moves counts for the ending iteration.
   void end_iteration(const std::function<void()>& with_new_trace = nullptr);
@@ -84,6 +126,8 @@ class Engine final : public BlockOwner,
   [[nodiscard]] const MemoryStats& memory_stats() const { return collector_.stats(); }
 
   PinHolder* pin_holder = nullptr;
+  /// The open runtime that the engine works for, if any.
+  RuntimeCore* runtime = nullptr;
   /// Whether a payload goes when its last storage dies.
   bool follows_storages = true;
 
@@ -96,7 +140,11 @@ class Engine final : public BlockOwner,
   void fetch_demanded(TensorId id);
   void make_room(std::int64_t bytes, bool allocated, const std::string& what);
 
+  template <typename Call>
+  void each_deferred(Call call);
+
   void block_emptied(Block& block) override;
+  void block_reloaded(Block& block) override;
   [[nodiscard]] std::int64_t reclaimable_bytes() const override { return residency_.held_bytes(); }
   std::int64_t reclaim(std::int64_t bytes) override;
 
@@ -111,6 +159,7 @@ class Engine final : public BlockOwner,
   PeriodTimer timer_;
   std::optional<DeviceState::Cap> cap_;
   absl::flat_hash_map<std::string, std::vector<TensorId>> slots_;
+  std::vector<std::weak_ptr<DeferredWork>> deferred_;
   /// Pinned since the last adjustment.
   std::vector<TensorId> unprepared_;
   /// Allocated already, but waiting for room in the books.

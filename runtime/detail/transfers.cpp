@@ -22,8 +22,10 @@ void Transfers::remove(TensorId id) {
 
 void Transfers::fetch(TensorId id) {
   Block& moving = *blocks_[id];
-  // A tensor that was born on the device only had to wait for room.
-  if (!moving.on_device()) {
+  // A tensor that is born on the device only had to wait for room.
+  if (!moving.on_device() && !moving.has_host_copy() && !moving.borrows()) {
+    moving.take_device_memory(home_.device->backend().allocate(moving.bytes()).data);
+  } else if (!moving.on_device()) {
     if (log_enabled(LogLevel::Debug)) log(LogLevel::Debug, "fetch ", residency_.name(id));
     reserve_host(moving);
     moving.fetch();
@@ -46,7 +48,7 @@ void Transfers::write_back(TensorId id) {
   note_levels();
 }
 
-void Transfers::evict(std::span<const TensorId> ids) {
+void Transfers::replicate(std::span<const TensorId> ids) {
   for (const TensorId id : ids) {
     if (blocks_[id]->exposed || (written_unannounced && written_unannounced(id))) {
       residency_.mark_dirty(id);
@@ -56,6 +58,10 @@ void Transfers::evict(std::span<const TensorId> ids) {
   for (const TensorId id : ids) {
     if (residency_.entry(id).dirty) write_back(id);
   }
+}
+
+void Transfers::evict(std::span<const TensorId> ids) {
+  replicate(ids);
   for (const TensorId id : ids) {
     if (log_enabled(LogLevel::Debug)) log(LogLevel::Debug, "evict ", residency_.name(id));
     blocks_[id]->drop();

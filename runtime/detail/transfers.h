@@ -34,6 +34,8 @@ class Transfers {
   void write_back(TensorId id);
   /// Evicts all of `ids`, or none if the host has no room for them.
   void evict(std::span<const TensorId> ids);
+  /// Makes the host copies of `ids` valid, and leaves the device copies where they are.
+  void replicate(std::span<const TensorId> ids);
   /// Gives `block` a host copy. If the host is full, clean tensors on the device give theirs up.
   void reserve_host(Block& block, std::span<const TensorId> except = {});
   /// Makes every tensor on the device the only copy. Returns whether that freed host memory.

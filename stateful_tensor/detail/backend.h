@@ -12,9 +12,10 @@
 
 namespace twinmem::detail {
 
-/// `Compute` is PyTorch's current stream. The others are ours.
-enum class Stream : std::uint8_t { Compute, ToDevice, ToHost };
-inline constexpr std::size_t kStreamCount = 3;
+/// `Compute` is PyTorch's current stream. The others are ours: one for each direction of copy, and
+/// one that orders work for the CPU.
+enum class Stream : std::uint8_t { Compute, ToDevice, ToHost, Cpu };
+inline constexpr std::size_t kStreamCount = 4;
 
 /// A backend's event. As in CUDA, a wait refers to the latest record before it.
 using Event = void*;
@@ -73,6 +74,8 @@ class Backend {
   // Accesses that do not pass through the seam, for a backend that checks for races.
   virtual void note_compute_access(const void* /*data*/, std::int64_t /*bytes*/, bool /*write*/) {}
   virtual void note_cpu_access(const void* /*data*/, std::int64_t /*bytes*/, bool /*write*/) {}
+  virtual void note_queued_cpu_access(const void* /*data*/, std::int64_t /*bytes*/,
+                                      bool /*write*/) {}
 
  protected:
   /// Shared, because allocations can outlive the backend.

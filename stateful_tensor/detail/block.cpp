@@ -41,6 +41,7 @@ struct Binding {
 Block::~Block() {
   try {
     wait_for_copies();
+    if (host_) home_.device->streams().wait(host_->worker, home_.stalls);
     if (!bindings_.empty()) {
       std::shared_ptr<void> memory = host_;
       if (device_visible_ || borrowed_) {
@@ -107,6 +108,13 @@ void Block::take_storages(Block& other, std::int64_t offset) {
   point_storages();
 }
 
+absl::InlinedVector<const c10::StorageImpl*, 1> Block::storages() const {
+  absl::InlinedVector<const c10::StorageImpl*, 1> addresses;
+  for (const Binding* binding : bindings_)
+    addresses.push_back(binding->storage._unsafe_get_target());
+  return addresses;
+}
+
 void Block::point_storages() {
   char* data = visible_data();
   for (Binding* binding : bindings_) {
@@ -129,21 +137,56 @@ void Block::fetch() {
   }
   DeviceMemory memory = home_.device->backend().allocate(bytes_);
   // This follows the last write-back too: the compute stream waited for that in drop().
-  arriving_ =
-      home_.device->streams().copy(Stream::ToDevice, memory.data.get(), host_->data, bytes_);
-  host_->reader = arriving_;
+  arriving_ = copy_part(Stream::ToDevice, host_->data, memory.data.get(), bytes_);
   device_ = std::move(memory);
+}
+
+Fence Block::copy_part(Stream stream, char* host_part, void* device_part, std::int64_t bytes) {
+  Streams& streams = home_.device->streams();
+  streams.order(stream, host_->worker);
+  if (stream == Stream::ToDevice) {
+    return host_->reader = streams.copy(stream, device_part, host_part, bytes);
+  }
+  return host_->writer = streams.copy(stream, host_part, device_part, bytes);
+}
+
+char* Block::host_address(const void* visible) const {
+  return host_->data + (static_cast<const char*>(visible) - visible_data());
+}
+
+void Block::before_cpu_work(bool write) {
+  Streams& streams = home_.device->streams();
+  streams.order(Stream::Cpu, host_->writer);
+  if (write) streams.order(Stream::Cpu, host_->reader);
+}
+
+void Block::after_cpu_work(Fence done, bool write) {
+  host_->worker = done;
+  if (write && on_device()) {
+    device_outdated_ = true;
+    if (std::exchange(device_visible_, false)) point_storages();
+  }
+  home_.device->backend().note_queued_cpu_access(host_->data, bytes_, write);
+}
+
+void Block::reload() {
+  if (!device_outdated_) return;
+  arriving_ = copy_part(Stream::ToDevice, host_->data, device_.data.get(), bytes_);
+  device_outdated_ = false;
+  home_.owner->block_reloaded(*this);
 }
 
 void Block::prepare(bool write) {
   Streams& streams = home_.device->streams();
   if (!device_visible_) {
+    reload();
     streams.wait(arriving_, home_.stalls);
     device_visible_ = true;
     point_storages();
   }
   if (write && host_) {
     streams.wait(leaving_, home_.stalls);
+    streams.wait(host_->worker, home_.stalls);
     host_.reset();
   }
   streams.maybe_delay(Stream::Compute);
@@ -154,8 +197,7 @@ void Block::write_back() {
   if (!device_visible_) prepare(false);
   reserve_host();
   // The buffer's last owner is done with it: the compute stream waited before giving it up.
-  leaving_ = home_.device->streams().copy(Stream::ToHost, host_->data, device_.data.get(), bytes_);
-  host_->writer = leaving_;
+  leaving_ = copy_part(Stream::ToHost, host_->data, device_.data.get(), bytes_);
 }
 
 void Block::wait_for_copies() {
@@ -165,6 +207,7 @@ void Block::wait_for_copies() {
 
 void Block::drop() {
   wait_for_copies();
+  device_outdated_ = false;
   if (std::exchange(device_visible_, false)) point_storages();
   home_.device->backend().release(std::exchange(device_, {}));
 }
@@ -173,6 +216,7 @@ char* Block::host_data() {
   if (borrowed_) return static_cast<char*>(borrowed_.get());
   home_.device->streams().synchronize(host_->reader);
   home_.device->streams().synchronize(host_->writer);
+  home_.device->streams().synchronize(host_->worker);
   home_.device->backend().note_cpu_access(host_->data, bytes_, true);
   return host_->data;
 }

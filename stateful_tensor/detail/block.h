@@ -19,6 +19,8 @@ class BlockOwner {
   virtual ~BlockOwner() = default;
   /// The last storage of `block` has died. The owner may destroy the block.
   virtual void block_emptied(Block& block) = 0;
+  /// `block` has queued a copy to the device of what the CPU wrote.
+  virtual void block_reloaded(Block& block) = 0;
 };
 
 /// What the blocks of one manager share.
@@ -59,6 +61,8 @@ class Block {
 
   /// Tensors that twinmem does not see may share the storage, so a write can come at any time.
   bool exposed = false;
+  /// Other tensors on its storages are twinmem's own, and are read only under a pin.
+  bool aliases_announced = false;
 
   // The first copy.
   void take_device_memory(c10::DataPtr data);
@@ -73,6 +77,8 @@ class Block {
   c10::DataPtr bind(const c10::Storage& storage, std::int64_t offset);
   /// Moves the storages of `other`, whose values the caller has copied, to `offset` in this block.
   void take_storages(Block& other, std::int64_t offset);
+  /// The addresses of its storages, to be used as keys only.
+  [[nodiscard]] absl::InlinedVector<const c10::StorageImpl*, 1> storages() const;
 
   // Moves.
   void fetch();
@@ -88,6 +94,19 @@ class Block {
   /// What the storages point at now.
   [[nodiscard]] char* visible_data() const;
 
+  // Work on the host copy, which must be valid or become so by a queued write-back.
+  /// Where the host copy has the byte that a storage shows at `visible`.
+  [[nodiscard]] char* host_address(const void* visible) const;
+  /// Holds the CPU stream until it may use the host copy.
+  void before_cpu_work(bool write);
+  /// After a write, the device copy is out of date until `reload`.
+  void after_cpu_work(Fence done, bool write);
+  /// Starts to bring the device copy up to date, if need be. `prepare` does it otherwise.
+  void reload();
+  /// Copies between a part of the host copy and the caller's device memory. The block must not be
+  /// on the device.
+  Fence copy_part(Stream stream, char* host_part, void* device_part, std::int64_t bytes);
+
  private:
   friend Binding;
   void point_storages();
@@ -96,6 +115,7 @@ class Block {
   const BlockHome& home_;
   TensorId id_;
   bool device_visible_ = false;
+  bool device_outdated_ = false;
   std::int64_t bytes_;
   DeviceMemory device_;
   Fence arriving_;

@@ -174,4 +174,8 @@ void EmulatedBackend::note_cpu_access(const void* data, std::int64_t bytes, bool
   races_.access(std::nullopt, data, bytes, write);
 }
 
+void EmulatedBackend::note_queued_cpu_access(const void* data, std::int64_t bytes, bool write) {
+  races_.access(Stream::Cpu, data, bytes, write);
+}
+
 }  // namespace twinmem::detail

@@ -55,6 +55,7 @@ class EmulatedBackend final : public Backend {
 
   void note_compute_access(const void* data, std::int64_t bytes, bool write) override;
   void note_cpu_access(const void* data, std::int64_t bytes, bool write) override;
+  void note_queued_cpu_access(const void* data, std::int64_t bytes, bool write) override;
 
  private:
   bool faulty(Fault fault);

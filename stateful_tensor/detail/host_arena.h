@@ -10,12 +10,13 @@
 
 namespace twinmem::detail {
 
-/// Pinned host memory, with the last copies that read and wrote it.
+/// Pinned host memory, with the last copies that read and wrote it and the last CPU work on it.
 struct HostBuffer {
   char* data = nullptr;
   std::int64_t bytes = 0;
   Fence reader;
   Fence writer;
+  Fence worker;
 };
 
 /// Pinned memory in exact sizes. A large buffer is a mapping of its own, and small ones share

@@ -9,7 +9,8 @@ namespace {
 
 std::string_view name_of(RaceChecker::Actor actor) {
   constexpr std::array<std::string_view, kStreamCount> kNames = {
-      "the compute stream", "the host-to-device stream", "the device-to-host stream"};
+      "the compute stream", "the host-to-device stream", "the device-to-host stream",
+      "the CPU stream"};
   return actor ? kNames.at(static_cast<std::size_t>(*actor)) : "the calling thread";
 }
 

@@ -88,11 +88,30 @@ Fence Streams::mark(Stream stream) {
   return {stream, own.passed + std::ssize(own.events)};
 }
 
-Fence Streams::copy(Stream stream, void* to, const void* from, std::int64_t bytes) {
+void Streams::follow_compute(Stream stream) {
   // The event can be used again at once: a wait refers to the record before it.
   spare_.push_back(record_new(Stream::Compute, false));
   backend_.wait(stream, spare_.back());
   maybe_delay(stream);
+}
+
+Fence Streams::run_on_cpu(std::function<void()> work) {
+  follow_compute(Stream::Cpu);
+  backend_.run(Stream::Cpu, std::move(work));
+  return mark(Stream::Cpu);
+}
+
+void Streams::order(Stream stream, Fence fence) {
+  Lane& other = lane(fence.stream);
+  // Whatever is queued next follows the compute stream, and so all that it has waited for.
+  if (fence.stream == stream || fence.number <= std::max(other.passed, other.awaited_by_compute)) {
+    return;
+  }
+  backend_.wait(stream, other.events[fence.number - other.passed - 1]);
+}
+
+Fence Streams::copy(Stream stream, void* to, const void* from, std::int64_t bytes) {
+  follow_compute(stream);
   Lane& own = lane(stream);
   const bool sampled = own.rate_bytes.size() < kRateSamples && bytes >= kLeastRateSampleBytes;
   if (sampled) own.rate_laps->start();

@@ -55,6 +55,10 @@ class Streams {
 
   /// Queues a copy behind all compute work so far, and returns the fence at its end.
   Fence copy(Stream stream, void* to, const void* from, std::int64_t bytes);
+  /// The same for work on the CPU stream. It must not throw or take the Lock.
+  Fence run_on_cpu(std::function<void()> work);
+  /// Holds one of our own streams until `fence`.
+  void order(Stream stream, Fence fence);
   /// Holds the compute stream, not the caller, until `fence`. The wait is a lap of `stalls`.
   void wait(Fence fence, Stopwatch* stalls);
   /// These hold the caller.
@@ -84,6 +88,7 @@ class Streams {
   };
 
   Lane& lane(Stream stream) { return lanes_.at(static_cast<std::size_t>(stream)); }
+  void follow_compute(Stream stream);
   Fence mark(Stream stream);
   void pass_front(Lane& lane);
   Event record_new(Stream stream, bool timed);
