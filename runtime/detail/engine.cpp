@@ -375,7 +375,7 @@ void Engine::end_iteration(const std::function<void()>& with_new_trace) {
   const Change change(*this);
   timer_.stop();
   collector_.end_period(residency_.host_bytes(), false);
-  const bool warmup = !residency_.list().trace();
+  const bool warmup = !residency_.list().trace() || accounts_.history().empty();
   const bool steady = residency_.end_iteration();
   if (residency_.list().trace()) {
     collector_.finish();
