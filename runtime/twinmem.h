@@ -1,8 +1,12 @@
 #pragma once
 
-// Everything that is public. Users include this file as <twinmem/twinmem.h>.
+// Everything that is public in C++. Users include this file as <twinmem/twinmem.h>.
+#include <twinmem/placement/conformance.h>
 #include <twinmem/placement/policies.h>
+#include <twinmem/placement/replay.h>
 #include <twinmem/runtime/runtime.h>
 #include <twinmem/runtime/stateful_tensor_manager.h>
 #include <twinmem/stateful_tensor/moves.h>
 #include <twinmem/tracer/monitor.h>
+#include <twinmem/tracer/trace_builder.h>
+#include <twinmem/tracer/trace_file.h>

@@ -3,7 +3,7 @@
 
 #include <twinmem/stateful_tensor/detail/lock.h>
 
-#include "bind.h"
+#include "callbacks.h"
 
 namespace twinmem::python {
 namespace {
@@ -18,9 +18,34 @@ const char* type_name(const Error& error) {
   return "Error";
 }
 
+/// The Python exception that led to `error`, or null.
+py::object cause_of(const Error& error) {
+  if (const auto* raised = dynamic_cast<const RaisedInPolicy*>(&error)) {
+    const py::error_already_set& cause = raised->cause;
+    if (cause.trace()) PyException_SetTraceback(cause.value().ptr(), cause.trace().ptr());
+    return cause.value();
+  }
+  try {
+    std::rethrow_if_nested(error);
+  } catch (const Error& inner) {
+    return cause_of(inner);
+  } catch (const std::exception&) {
+    return {};
+  }
+  return {};
+}
+
 void set_python_error(const Error& error) {
+  const py::object cause = cause_of(error);
+  // Ctrl-C and sys.exit() are no faults of the policy that they interrupt.
+  if (cause && !py::isinstance(cause, PyExc_Exception)) {
+    py::set_error(py::type::of(cause), cause);
+    return;
+  }
   const py::object type = py::module_::import("twinmem._errors").attr(type_name(error));
-  py::set_error(type, py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+  const py::object value = type(py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+  if (cause) value.attr("__cause__") = cause;
+  py::set_error(type, value);
 }
 
 void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)

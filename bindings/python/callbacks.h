@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+
+#include "bind.h"
+
+namespace twinmem::python {
+
+/// A PolicyError that a Python exception led to, which Python gets back as its cause.
+class RaisedInPolicy : public PolicyError {
+ public:
+  RaisedInPolicy(const std::string& message, py::error_already_set cause)
+      : PolicyError(message), cause(std::move(cause)) {}
+
+  py::error_already_set cause;
+};
+
+/// Holds a Python object for C++ code that may drop it on any thread, with or without the GIL.
+inline std::shared_ptr<py::object> share(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            if (Py_IsInitialized() == 0) return;
+            const py::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
+
+}  // namespace twinmem::python
