@@ -7,6 +7,20 @@
 #include <twinmem/stateful_tensor/detail/fail.h>
 
 namespace twinmem::python {
+
+/// Trace is bound later, so a signature here has to spell its name out.
+struct TraceOrNone : py::object {
+  PYBIND11_OBJECT_DEFAULT(TraceOrNone, py::object, PyObject_Type)
+};
+
+}  // namespace twinmem::python
+
+template <>
+struct pybind11::detail::handle_type_name<twinmem::python::TraceOrNone> {
+  static constexpr auto name = const_name("twinmem._core.Trace | None");
+};
+
+namespace twinmem::python {
 namespace {
 
 constexpr std::array kOrders = {Order::Registration, Order::LeastRecentlyUsed,
@@ -153,13 +167,11 @@ void bind_context(py::module_& module) {
                                const auto ids = context.view->request().demand;
                                return std::vector(ids.begin(), ids.end());
                              })
-      .def_property_readonly(
-          "trace",
-          [](const ContextView& context) -> std::optional<std::shared_ptr<Trace>> {
-            const auto& trace = context.view->request().trace;
-            if (!trace) return std::nullopt;
-            return std::const_pointer_cast<Trace>(trace);
-          })
+      .def_property_readonly("trace",
+                             [](const ContextView& context) {
+                               const auto& trace = context.view->request().trace;
+                               return TraceOrNone(py::cast(std::const_pointer_cast<Trace>(trace)));
+                             })
       .def_property_readonly(
           "candidates", [](const ContextView& context) { return CandidatesView{context.view}; })
       .def_property_readonly(

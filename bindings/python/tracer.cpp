@@ -1,7 +1,7 @@
 #include <twinmem/tracer/memory_stats.h>
 #include <twinmem/tracer/monitor.h>
 
-#include "bind.h"
+#include "parameter_tracer.h"
 
 namespace twinmem::python {
 
@@ -31,6 +31,7 @@ void bind_tracer(py::module_& module) {
       .def("overall_list", by_place(&MemoryStats::overall_list), "place"_a = "device")
       .def("non_model_data_list", by_place(&MemoryStats::non_model_data_list), "place"_a = "device")
       .def_property_readonly("margin_bytes", &MemoryStats::margin_bytes);
+  bind_parameter_tracer(module);
 }
 
 }  // namespace twinmem::python

@@ -3,7 +3,7 @@
 from twinmem import _torch_check  # noqa: F401
 
 # isort: split
-from twinmem import _placement, _runtime, _sharding, _traces, optim, policies
+from twinmem import _parameter_tracer, _placement, _runtime, _sharding, _traces, optim, policies
 from twinmem._core import (
     Device,
     IterationStats,
@@ -32,6 +32,7 @@ from twinmem._errors import (
     StateError,
 )
 from twinmem._kinds import TensorKind
+from twinmem._parameter_tracer import *  # noqa: F403
 from twinmem._placement import *  # noqa: F403
 from twinmem._runtime import *  # noqa: F403
 from twinmem._sharding import *  # noqa: F403
@@ -67,6 +68,7 @@ __all__ = [
     "policies",
     "tensor_move",
 ]
+__all__ += _parameter_tracer.__all__
 __all__ += _placement.__all__
 __all__ += _runtime.__all__
 __all__ += _sharding.__all__
