@@ -132,7 +132,7 @@ void bind_native_policy(py::module_& module) {
         return std::pair(std::move(answer.fetch), std::move(answer.write_back));
       });
 
-  module.def("make_policy", [](const std::string& text) { return make_policy(text); });
+  module.def("make_policy", [](const py::bytes& text) { return make_policy(text); });
   module.def("load_policy", [](const std::filesystem::path& path, const std::string& options) {
     return load_policy(path, options);
   });

@@ -14,7 +14,7 @@ class Auto(Compiled):
     name = "auto"
 
     def __init__(self) -> None:
-        super().__init__(_core.make_policy("auto"))
+        super().__init__(_core.make_policy(b"auto"))
 
 
 class Cpu(Compiled):
@@ -23,7 +23,7 @@ class Cpu(Compiled):
     name = "cpu"
 
     def __init__(self) -> None:
-        super().__init__(_core.make_policy("cpu"))
+        super().__init__(_core.make_policy(b"cpu"))
 
 
 class Cuda(Compiled):
@@ -32,7 +32,7 @@ class Cuda(Compiled):
     name = "cuda"
 
     def __init__(self) -> None:
-        super().__init__(_core.make_policy("cuda"))
+        super().__init__(_core.make_policy(b"cuda"))
 
 
 class Lru(Compiled):
@@ -41,7 +41,7 @@ class Lru(Compiled):
     name = "lru"
 
     def __init__(self) -> None:
-        super().__init__(_core.make_policy("lru"))
+        super().__init__(_core.make_policy(b"lru"))
 
 
 class Const(Compiled):
