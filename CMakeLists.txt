@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(twinmem VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TWINMEM_CUDA "Build the CUDA device if the toolkit is found and LibTorch has CUDA" ON)
-option(TWINMEM_PYTHON "Build the Python module" ${SKBUILD})
+option(TWINMEM_PYTHON "Build the Python module" OFF)
 option(TWINMEM_TESTS "Build the C++ tests, example and benchmarks" OFF)
 option(TWINMEM_WERROR "Treat warnings as errors" OFF)
 set(TWINMEM_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")

@@ -9,8 +9,8 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 # All builds of the package share build/release, so nothing is compiled twice.
-package_options := --no-build-isolation -C build-dir=build/release -C build.targets=_core \
-	-C cmake.define.TWINMEM_TESTS=ON
+package_options := --verbose --no-deps --no-build-isolation -C build-dir=build/release \
+	-C build.targets=_core -C cmake.define.TWINMEM_TESTS=ON
 # Clang reads a precompiled header several times faster than GCC does, so the checks use it.
 # GCC 12's std::stable_sort calls a function that it has itself deprecated.
 check_flags := -O0 -gline-tables-only -Wno-deprecated-declarations
@@ -36,7 +36,7 @@ tools: setup ## Install Clang's tools, for the checks
 
 package: setup ## Build twinmem and install it into .venv
 	@echo "Building twinmem. The first time takes some minutes."
-	uv pip install --python $(python) --no-deps --reinstall $(package_options) .
+	$(python) -m pip install --force-reinstall $(package_options) .
 
 demo: package ## Train a small model under a limit, and compare it with plain PyTorch
 	$(python) docs/examples/finetune.py --model small --model-data-limit 64MiB --steps 40 --compare
@@ -50,7 +50,7 @@ stubs: package ## Write the type stubs of the extension module anew
 	$(python) .ci/make_stubs.py
 
 wheel: setup ## Build a wheel into dist/
-	uv build --wheel --python $(python) $(package_options)
+	$(python) -m pip wheel --wheel-dir dist $(package_options) .
 
 format: tools ## Format all code
 	clang-format-$(LLVM) -i $(call files,'*.cpp' '*.h' '*.c' '*.cu')

@@ -1,6 +1,6 @@
 # Parsing PyTorch's headers is most of the work of a clean build, and this does it once a target.
 # Without it, ccache serves builds that are repeated.
-option(TWINMEM_PRECOMPILE "Precompile the headers of the standard library, Abseil and PyTorch" ${SKBUILD})
+option(TWINMEM_PRECOMPILE "Precompile the headers of the standard library, Abseil and PyTorch" OFF)
 
 set(TWINMEM_PLAIN_HEADERS
     <algorithm> <filesystem> <functional> <map> <memory> <optional> <random> <span> <string> <vector>
