@@ -1,16 +1,56 @@
+#include <twinmem/runtime/detail/checkpoint/reader.h>
+#include <twinmem/runtime/detail/checkpoint/writer.h>
 #include <twinmem/runtime/detail/runtime_core.h>
 #include <twinmem/runtime/runtime.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
 #include <twinmem/stateful_tensor/detail/log.h>
 
 namespace twinmem {
+namespace {
+
+std::vector<detail::Piece> pieces_of(const ModelTensors& model,
+                                     const std::vector<NamedTensor>& state) {
+  std::vector<detail::Piece> pieces;
+  detail::add_pieces(pieces, detail::kModelSection, model.weights);
+  detail::add_pieces(pieces, detail::kModelSection, model.buffers);
+  detail::add_pieces(pieces, "state", state);
+  return pieces;
+}
+
+void check_has_values(const ModelTensors& model) {
+  for (const auto* list : {&model.weights, &model.buffers}) {
+    for (const auto& [name, tensor] : *list) {
+      if (!tensor.defined() || !tensor.is_meta()) continue;
+      detail::fail<InvalidArgumentError>(name, " is on the meta device, so it has no values. ",
+                                         "Name files that hold them in the option `weights`");
+    }
+  }
+}
+
+}  // namespace
 
 Runtime::Runtime(const ModelTensors& model, const ManageOptions& options)
     : Manager(detail::Engine::create(
           options.device, options.policy.get(),
           {options.memory_limit, options.model_data_limit, options.host_limit})),
-      core_(std::make_shared<detail::RuntimeCore>(engine_)) {
+      core_(std::make_shared<detail::RuntimeCore>(engine_)),
+      model_(model) {
+  if (!options.weights) {
+    check_has_values(model);
+    core_->take_model(model);
+    return;
+  }
+  detail::CheckpointReader reader(*options.weights);
+  const auto pieces = pieces_of(model, {});
+  reader.check(pieces, true);
   core_->take_model(model);
+  try {
+    reader.read(pieces);
+  } catch (const std::exception&) {
+    core_->close();
+    throw;
+  }
+  core_->mark_filled();
 }
 
 Runtime::~Runtime() {
@@ -35,8 +75,32 @@ std::shared_ptr<void> Runtime::use(const std::vector<at::Tensor>& tensors, bool 
   return core_->use(tensors, write);
 }
 
+void Runtime::save(const std::filesystem::path& folder, const std::vector<NamedTensor>& state) {
+  core_->quiesce("save");
+  const auto pieces = pieces_of(model_, state);
+  detail::CheckpointWriter writer(folder);
+  writer.commit({detail::CheckpointWriter::write(folder, writer.id(), 0, pieces)}, "null");
+}
+
+void Runtime::load(const std::filesystem::path& path, const std::vector<NamedTensor>& state) {
+  core_->quiesce("load");
+  const auto pieces = pieces_of(model_, state);
+  detail::CheckpointReader reader(path);
+  reader.check(pieces, state.empty());
+  for (const detail::Piece& piece : pieces) {
+    // An optimizer that keeps more precision than the weights must hear of the write.
+    const auto writing = state.empty() ? use({piece.values}, true) : nullptr;
+    reader.read({piece});
+  }
+}
+
+void Runtime::suspend() {
+  core_->suspend();
+}
+
 void Runtime::close() {
   core_->close();
+  model_ = {};
 }
 
 bool Runtime::closed() const {

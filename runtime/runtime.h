@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <vector>
@@ -35,6 +36,9 @@ struct ManageOptions {
   std::optional<Size> model_data_limit;
   std::optional<Size> host_limit;
   PolicyChoice policy = "auto";
+  /// A checkpoint or safetensors files to stream the model's values from. The model may then be on
+  /// the meta device.
+  std::optional<std::filesystem::path> weights;
 };
 
 /// Places a model's weights, gradients and optimizer state while an ordinary training loop runs.
@@ -62,6 +66,16 @@ class TWINMEM_API Runtime final : public Manager {
   [[nodiscard]] std::shared_ptr<void> use(const std::vector<at::Tensor>& tensors,
                                           bool write = false);
 
+  /// Writes the weights, the buffers and `state`, such as an optimizer's, as a checkpoint. The one
+  /// that was in `folder` stays whole until the new one is.
+  void save(const std::filesystem::path& folder, const std::vector<NamedTensor>& state = {});
+  /// Reads a checkpoint or safetensors files into the weights, the buffers and `state`. Nothing
+  /// changes unless all of them are there and whole.
+  void load(const std::filesystem::path& path, const std::vector<NamedTensor>& state = {});
+
+  /// Moves all model data that is not in use to the host. It comes back as it is needed.
+  void suspend();
+
   /// Gives back ordinary tensors, all memory and the allocator's cap. The tensors return to the
   /// device they came from, or to the CPU if they do not fit there. Statistics stay readable.
   void close();
@@ -73,6 +87,7 @@ class TWINMEM_API Runtime final : public Manager {
   std::shared_ptr<void> begin_step();
 
   std::shared_ptr<detail::RuntimeCore> core_;
+  ModelTensors model_;
 };
 
 /// Puts a `torch::nn::Module`, or a holder of one, under a new runtime. The model changes in place.

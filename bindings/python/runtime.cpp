@@ -124,9 +124,24 @@ void bind_runtime(py::module_& module) {
                                     to_size(model_data_limit, "model_data_limit"),
                                     to_size(host_limit, "host_limit"), to_policy(policy)};
         const py::gil_scoped_release released;
-        return std::shared_ptr<Runtime>(
-            new Runtime({to_named(weights), to_named(buffers)}, options), &drop_runtime);
+        // Python looks tensors up in the module, and may fill those on the meta device itself.
+        std::shared_ptr<Runtime> runtime(new Runtime({}, options), &drop_runtime);
+        runtime->core().take_model({to_named(weights), to_named(buffers)});
+        return runtime;
       }))
+      .def("mark_filled", [](Runtime& runtime) { runtime.core().mark_filled(); })
+      .def("holds",
+           [](Runtime& runtime, const at::Tensor& tensor) { return runtime.core().holds(tensor); })
+      .def("place_state",
+           [](Runtime& runtime, const at::Tensor& weight, const std::string& key,
+              const at::Tensor& state) { runtime.core().place_state(weight, key, state); })
+      .def(
+          "quiesce",
+          [](Runtime& runtime, const std::string& operation) {
+            runtime.core().quiesce(operation.c_str());
+          },
+          WithoutGil())
+      .def("suspend", &Runtime::suspend, WithoutGil())
       .def(
           "use",
           [](Runtime& runtime, const std::vector<at::Tensor>& tensors, bool write) {

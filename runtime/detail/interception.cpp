@@ -59,13 +59,18 @@ class Call {
     const bool watched = (info_.makes_like || info_.splits) && RuntimeCore::adopting();
     const c10::IValue source = watched ? arguments(stack).front() : c10::IValue();
     Pins pins;
-    if (!info_.passes) pin(arguments(stack), pins);
+    if (!info_.passes) {
+      pin(arguments(stack), pins);
+    } else if (Engine::any_deferred()) {
+      settle(arguments(stack));
+    }
     op_.redispatchBoxed(below_, &stack);
     if (info_.collective) hold_until_done(std::move(pins), results(stack));
     if (info_.rebinds) {
       const Lock lock;
       if (block_of(stack.back().toTensor()) != nullptr) set_key(stack.back().toTensor(), true);
     }
+    if (info_.precedes_numpy) copy_for_numpy(stack.back());
     if (watched && !results(stack).empty()) {
       pins.release();
       adopt(source, results(stack).front());
@@ -81,6 +86,22 @@ class Call {
     }
     release_finished_collectives();
     pins.acquire();
+  }
+
+  /// A view can be read with no further op, as `torch.save` and `tolist` do.
+  static void settle(c10::ArrayRef<c10::IValue> values) {
+    const Lock lock;
+    auto settle_one = [](const at::Tensor& tensor) {
+      if (const Block* block = block_of(tensor)) engine_of(*block).settle(block->id());
+    };
+    for (const c10::IValue& value : values) each_tensor(value, settle_one);
+  }
+
+  /// An array would go on pointing at memory that an eviction frees. Only the emulated device lets
+  /// a managed tensor get this far, and a copy is what `.cpu().numpy()` gives on a GPU.
+  static void copy_for_numpy(c10::IValue& result) {
+    const at::Tensor& tensor = result.toTensor();
+    if (tensor.is_cpu() && tensor.key_set().has(kKey)) result = tensor.clone();
   }
 
   static void adopt(const c10::IValue& source, const c10::IValue& made) {
@@ -166,6 +187,10 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
     {
       const Lock lock;
       info = &op_info(op, scratch);
+      RuntimeCore::adopt_assigned();
+      if (info->precedes_assignment) {
+        RuntimeCore::expect_assignment(torch::jit::peek(*stack, 0, 2).toTensor());
+      }
     }
     const auto run = [&] { Call(op, keys, *info).run(*stack); };
     if (ShardHooks* hooks = shard_hooks) {
@@ -186,16 +211,15 @@ struct KeyAccess : c10::TensorImpl {
 }  // namespace
 
 void install_interception() {
-  static bool installed = false;
-  if (installed) return;
+  static torch::Library* library = nullptr;
+  if (library != nullptr) return;
   if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey)) {
     fail<StateError>("twinmem needs PyTorch's dispatch key ", c10::toString(kKey),
                      ", but another library, probably torchdistx, has taken it");
   }
   // Never removed: a tensor can carry the key until the process ends.
-  auto* library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+  library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
   library->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
-  installed = true;
 }
 
 void set_key(const at::Tensor& tensor, bool on) {

@@ -16,16 +16,28 @@ bool movable(const at::Tensor& tensor) {
          tensor.numel() > 0 && tensor.storage().nbytes() > 0;
 }
 
+/// `set_data`, which also crosses to and from the meta device.
+void become(const at::Tensor& tensor, const at::Tensor& other) {
+  if (tensor.is_meta() || other.is_meta()) {
+    tensor.unsafeGetTensorImpl()->shallow_copy_from(other.getIntrusivePtr());
+  } else {
+    tensor.set_data(other);
+  }
+}
+
 void point_at(const SharedRange& range, const c10::Storage& storage) {
   for (const NamedTensor* member : range.tensors) {
     const at::Tensor& tensor = member->tensor;
     const std::int64_t offset = tensor.storage_offset() * tensor.element_size() - range.begin_bytes;
-    tensor.set_data(tensor_on(storage, tensor, offset));
+    become(tensor, tensor_on(storage, tensor, offset));
   }
 }
 
-at::Tensor bytes_of(const SharedRange& range) {
-  return detail::bytes_of(range.tensors[0]->tensor.storage(), range.begin_bytes, range.end_bytes);
+void copy_values(const SharedRange& range, const c10::Storage& target) {
+  const at::Tensor& first = range.tensors[0]->tensor;
+  if (first.is_meta()) return;
+  bytes_of(target, 0, range.bytes())
+      .copy_(bytes_of(first.storage(), range.begin_bytes, range.end_bytes));
 }
 
 }  // namespace
@@ -33,6 +45,10 @@ at::Tensor bytes_of(const SharedRange& range) {
 void ModelData::check(const ModelTensors& model) const {
   for (const auto* list : {&model.weights, &model.buffers}) {
     for (const auto& [name, tensor] : *list) {
+      if (tensor.defined() && tensor.is_meta() && tensor.layout() == c10::kStrided &&
+          !tensor.key_set().has(c10::DispatchKey::Python)) {
+        continue;
+      }
       check_dense(tensor, text("managing ", name).c_str());
       if (block_of(tensor) != nullptr) {
         fail<StateError>(name, " is already managed. Close its runtime first");
@@ -90,6 +106,17 @@ void ModelData::remember(const at::Tensor& tensor, const std::string& name) {
                        Record{decltype(Record::tensor)(tensor.getIntrusivePtr()), name});
 }
 
+void ModelData::remember_model_tensor(const NamedTensor& named) {
+  remember(named.tensor, named.name);
+  if (named.tensor.is_meta()) unfilled_.emplace_back(named.tensor, named.tensor.variable_data());
+}
+
+void ModelData::end_loading(bool filled) {
+  for (const auto& [tensor, former] : std::exchange(unfilled_, {})) {
+    if (!filled) become(tensor, former);
+  }
+}
+
 bool ModelData::holds(const at::Tensor& tensor) const {
   const Block* block = block_of(tensor);
   return block != nullptr && block->owner() == &engine_ && tensor.key_set().has(kKey);
@@ -116,7 +143,7 @@ void ModelData::take_in_place(const at::Tensor& tensor, const std::string& name,
   if (!engine_.backend().owns(storage.data_ptr())) {
     // Made outside the emulated device's scope, where a GPU would have made it in its own memory.
     const c10::Storage own = device_storage(engine_.backend(), bytes);
-    detail::bytes_of(own).copy_(detail::bytes_of(storage));
+    bytes_of(own).copy_(bytes_of(storage));
     storage.set_data_ptr_noswap(own.set_data_ptr({}));
   }
   auto block = engine_.transfers().new_block(engine_.free_slot(name, kind), bytes);
@@ -132,10 +159,10 @@ void ModelData::take_in_place(const at::Tensor& tensor, const std::string& name,
 void ModelData::take_copy(const SharedRange& range, TensorKind kind) {
   auto block =
       engine_.transfers().new_block(engine_.free_slot(range.tensors[0]->name, kind), range.bytes());
-  const at::Tensor values = bytes_of(range);
+  const c10::Device source = range.tensors[0]->tensor.device();
   Place place = Place::Host;
   try {
-    if (values.is_cuda()) place = Place::Device;
+    if (source.is_cuda()) place = Place::Device;
     if (place == Place::Host) block->reserve_host();
   } catch (const HostMemoryError&) {
     const std::int64_t room = engine_.limits().room_beside(0) - engine_.residency().device_bytes();
@@ -143,12 +170,12 @@ void ModelData::take_copy(const SharedRange& range, TensorKind kind) {
     place = Place::Device;
   }
   if (place == Place::Host) {
-    detail::bytes_of(block->host_storage(), 0, range.bytes()).copy_(values);
+    copy_values(range, block->host_storage());
   } else {
     const c10::Storage own = device_storage(engine_.backend(), range.bytes());
-    detail::bytes_of(own).copy_(values);
+    copy_values(range, own);
     block->take_device_memory(own.set_data_ptr({}));
-    if (values.is_cpu()) engine_.accounts().count_move(Place::Device, kind, range.bytes());
+    if (source.is_cpu()) engine_.accounts().count_move(Place::Device, kind, range.bytes());
   }
   const c10::Storage storage = block->make_storage(0, range.bytes());
   engine_.admit(std::move(block));
@@ -157,13 +184,14 @@ void ModelData::take_copy(const SharedRange& range, TensorKind kind) {
 
 void ModelData::move_to_device(const at::Tensor& tensor) {
   if (tensor.device() == engine_.backend().torch_device()) return;
-  tensor.set_data(tensor_on(device_storage(engine_.backend(), 0), tensor));
+  become(tensor, tensor_on(device_storage(engine_.backend(), 0), tensor));
 }
 
 void ModelData::take_weights(const std::vector<NamedTensor>& weights) {
-  if (!weights.empty()) origin_ = weights.front().tensor.device();
+  if (!weights.empty() && weights.front().tensor.is_cuda())
+    origin_ = weights.front().tensor.device();
   for (const SharedRange& range : shared_ranges(weights)) {
-    for (const NamedTensor* member : range.tensors) remember(member->tensor, member->name);
+    for (const NamedTensor* member : range.tensors) remember_model_tensor(*member);
     if (range.bytes() == 0) {
       for (const NamedTensor* member : range.tensors) move_to_device(member->tensor);
       continue;
@@ -175,13 +203,15 @@ void ModelData::take_weights(const std::vector<NamedTensor>& weights) {
 
 void ModelData::take_buffers(const std::vector<NamedTensor>& buffers) {
   for (const SharedRange& range : shared_ranges(buffers)) {
-    for (const NamedTensor* member : range.tensors) remember(member->tensor, member->name);
-    const at::Tensor values = bytes_of(range);
-    if (!engine_.backend().owns(values.storage().data_ptr())) {
+    for (const NamedTensor* member : range.tensors) remember_model_tensor(*member);
+    const at::Tensor& first = range.tensors[0]->tensor;
+    if (first.is_meta() || !engine_.backend().owns(first.storage().data_ptr())) {
       const c10::Storage storage = device_storage(engine_.backend(), range.bytes());
-      detail::bytes_of(storage).copy_(values);
+      copy_values(range, storage);
+      if (!first.is_meta()) {
+        engine_.accounts().count_move(Place::Device, TensorKind::Other, range.bytes());
+      }
       point_at(range, storage);
-      engine_.accounts().count_move(Place::Device, TensorKind::Other, range.bytes());
     }
     engine_.add_fixed_bytes(range.bytes());
   }
@@ -205,6 +235,18 @@ void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKi
     fail<StateError>(name,
                      " shares memory with a tensor of another runtime. Assign a clone instead");
   }
+  set_key(tensor, true);
+  remember(tensor, name);
+}
+
+void ModelData::take_apart(const at::Tensor& tensor, const std::string& name, TensorKind kind) {
+  engine_.check_callable("adopting a tensor");
+  if (tensor.numel() == 0) {
+    move_to_device(tensor);
+    return;
+  }
+  const NamedTensor named{name, tensor};
+  take_copy(SharedRange(named), kind);
   set_key(tensor, true);
   remember(tensor, name);
 }

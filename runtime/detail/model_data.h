@@ -24,13 +24,18 @@ class ModelData {
   void check(const ModelTensors& model) const;
   /// Throws unless `bytes` more of model data fit on the device and the host together.
   void check_total(std::int64_t bytes, std::int64_t freed_host_bytes) const;
+  /// Tensors on the meta device get memory without values, here and in `take_buffers`.
   void take_weights(const std::vector<NamedTensor>& weights);
   void take_buffers(const std::vector<NamedTensor>& buffers);
+  /// Ends the loading of a model. If that failed, what was on the meta device returns there.
+  void end_loading(bool filled);
 
   /// Manages a tensor that may be managed already, or may have been given other memory.
   void take(const at::Tensor& tensor, const std::string& name, TensorKind kind);
   /// Manages a tensor that the iteration has just made and that nothing else writes.
   void take_new(const at::Tensor& tensor, const std::string& name, TensorKind kind);
+  /// Gives `tensor` managed memory of its own, with its values unless it is on the meta device.
+  void take_apart(const at::Tensor& tensor, const std::string& name, TensorKind kind);
   [[nodiscard]] bool holds(const at::Tensor& tensor) const;
   /// The name that `tensor` was taken under, or empty.
   [[nodiscard]] std::string name_of(const at::Tensor& tensor) const;
@@ -47,6 +52,7 @@ class ModelData {
   };
 
   void remember(const at::Tensor& tensor, const std::string& name);
+  void remember_model_tensor(const NamedTensor& named);
   void take_in_place(const at::Tensor& tensor, const std::string& name, TensorKind kind,
                      bool is_new);
   /// Copies tensors that share bytes into one new storage.
@@ -55,6 +61,8 @@ class ModelData {
 
   Engine& engine_;
   absl::flat_hash_map<const c10::TensorImpl*, Record> records_;
+  /// Tensors that wait for their values, each with its former self on the meta device.
+  std::vector<std::pair<at::Tensor, at::Tensor>> unfilled_;
   std::size_t records_after_purge_ = 0;
   c10::Device origin_ = c10::kCPU;
 };

@@ -70,6 +70,8 @@ OpInfo classify(const c10::OperatorHandle& op, std::string_view space, std::stri
                 (!schema.is_mutable() && (like || only_composite(op)));
   info.makes_like = !schema.is_mutable() && (like || name == "clone");
   info.rebinds = name == "set_";
+  info.precedes_assignment = name == "_has_compatible_shallow_copy_type";
+  info.precedes_numpy = name == "resolve_neg";
   info.splits = name.starts_with("_foreach_") || among(kListOps, name);
   return info;
 }

@@ -17,6 +17,10 @@ struct OpInfo {
   bool makes_like = false;
   /// It points its first argument at another storage.
   bool rebinds = false;
+  /// An assignment to the `.data` of its first argument runs it first.
+  bool precedes_assignment = false;
+  /// `Tensor.numpy` runs it last, before it takes the pointer.
+  bool precedes_numpy = false;
   /// It treats the elements of its lists one by one, so it can run on a part of them at a time.
   bool splits = false;
   /// It returns a Work and goes on in the background.

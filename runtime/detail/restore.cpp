@@ -12,7 +12,7 @@ namespace twinmem::detail {
 namespace {
 
 /// The arena is trimmed after this many bytes, so that the host never holds the model twice.
-constexpr std::int64_t kTrimBytes = std::int64_t{256} << 20;
+constexpr std::int64_t kTrimBytes = std::int64_t{4} << 20;
 
 c10::Device choose_target(Engine& engine, c10::Device origin) {
   if (origin.is_cpu()) return origin;
@@ -31,7 +31,8 @@ std::int64_t restore(Engine& engine, const std::vector<at::Tensor>& sharers, c10
   const auto bytes = static_cast<std::int64_t>(old.nbytes());
   const bool managed = block_of(sharers.front()) != nullptr;
   const bool emulated = old.device().is_cpu() && engine.backend().owns(old.data_ptr());
-  if (!managed && !emulated && old.device() == target) return 0;
+  const bool elsewhere = old.device() != engine.backend().torch_device();
+  if (!managed && !emulated && (elsewhere || old.device() == target)) return 0;
   const c10::Storage plain =
       target.is_cpu() ? plain_cpu_storage(bytes)
                       : at::empty({bytes}, at::TensorOptions(at::kByte).device(target)).storage();

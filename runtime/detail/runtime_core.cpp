@@ -19,6 +19,18 @@ constexpr std::int64_t kMostPieceBytes = std::int64_t{512} << 20;
 
 thread_local RuntimeCore* adopter = nullptr;
 
+/// The managed tensor whose `.data` was last assigned. Using it needs the Lock.
+struct Assignment {
+  std::weak_ptr<RuntimeCore> core;
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+  TensorKind kind;
+};
+
+std::optional<Assignment>& last_assignment() {
+  static auto* const assignment = new std::optional<Assignment>;
+  return *assignment;
+}
+
 }  // namespace
 
 std::int64_t piece_bytes_under(const PlacementLimits& limits) {
@@ -31,11 +43,13 @@ RuntimeCore::RuntimeCore(std::shared_ptr<Engine> engine)
       units_(std::make_shared<Units>(engine_->device())) {
   const Lock lock;
   engine_->pin_holder = units_.get();
+  engine_->runtime = this;
 }
 
 RuntimeCore::~RuntimeCore() {
   const Lock lock;
   engine_->pin_holder = nullptr;
+  engine_->runtime = nullptr;
 }
 
 void RuntimeCore::check_open(const char* operation) const {
@@ -63,6 +77,11 @@ void RuntimeCore::take_model(const ModelTensors& model) {
   }
 }
 
+void RuntimeCore::mark_filled() {
+  const Lock lock;
+  data_.end_loading(true);
+}
+
 void RuntimeCore::check_training(std::int64_t extra_bytes, std::int64_t op_bytes,
                                  const at::Tensor& weight) {
   const Lock lock;
@@ -84,9 +103,11 @@ void RuntimeCore::watch_gradient(const at::Tensor& weight) {
                                  name = data_.name_of(weight) + ".grad"](const at::Tensor& owner) {
     const Lock lock;
     const auto core = self.lock();
-    if (core && !core->closed_ && !core->data_.holds(owner.grad())) {
+    if (!core || core->closed_) return;
+    if (!core->data_.holds(owner.grad())) {
       core->data_.take_new(owner.grad(), name, TensorKind::Gradient);
     }
+    core->engine_->gradient_arrived(owner);
   });
 }
 
@@ -97,6 +118,8 @@ void RuntimeCore::take_weights(const std::vector<at::Tensor>& weights,
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const at::Tensor& weight = weights[i];
     if (const ShardHooks* hooks = shard_hooks; hooks && hooks->is_sharded(weight)) continue;
+    // As in plain PyTorch, a weight that the user put on another device stays there.
+    if (weight.device() != engine_->backend().torch_device()) continue;
     if (!data_.holds(weight)) {
       std::string name = data_.name_of(weight);
       if (name.empty() && name_at) name = name_at(i);
@@ -113,13 +136,25 @@ void RuntimeCore::take_weights(const std::vector<at::Tensor>& weights,
 void RuntimeCore::take_state(const at::Tensor& weight, const std::string& key,
                              const at::Tensor& state, bool is_new) {
   const Lock lock;
-  if (closed_ || data_.holds(state)) return;
+  if (closed_ || data_.holds(state) || weight.device() != engine_->backend().torch_device()) return;
   const std::string name = text(data_.name_of(weight), ".", key);
   if (is_new && state.has_storage() && state.storage().use_count() == 1) {
     data_.take_new(state, name, TensorKind::OptimizerState);
   } else if (!is_new || state.device() == weight.device()) {
     data_.take(state, name, TensorKind::OptimizerState);
   }
+}
+
+void RuntimeCore::place_state(const at::Tensor& weight, const std::string& key,
+                              const at::Tensor& state) {
+  const Lock lock;
+  check_open("loading optimizer state");
+  data_.take_apart(state, text(data_.name_of(weight), ".", key), TensorKind::OptimizerState);
+}
+
+bool RuntimeCore::holds(const at::Tensor& tensor) const {
+  const Lock lock;
+  return data_.holds(tensor);
 }
 
 std::shared_ptr<Units::Call> RuntimeCore::enter_unit(std::vector<at::Tensor> tensors) {
@@ -173,6 +208,30 @@ void RuntimeCore::adopt_made(const at::Tensor& source, const at::Tensor& made, T
                 kind);
 }
 
+void RuntimeCore::expect_assignment(const at::Tensor& tensor) {
+  const Block* block = block_of(tensor);
+  if (block == nullptr || engine_of(*block).runtime == nullptr) return;
+  Engine& engine = engine_of(*block);
+  last_assignment().emplace(Assignment{engine.runtime->weak_from_this(),
+                                       decltype(Assignment::tensor)(tensor.getIntrusivePtr()),
+                                       engine.residency().entry(block->id()).kind});
+}
+
+void RuntimeCore::adopt_assigned() {
+  if (!last_assignment()) return;
+  const Assignment assignment = *std::exchange(last_assignment(), std::nullopt);
+  const auto core = assignment.core.lock();
+  auto alive = assignment.tensor.lock();
+  if (!core || core->closed_ || !alive) return;
+  const at::Tensor tensor(std::move(alive));
+  const std::string name = core->data_.name_of(tensor);
+  // Memory that others see too is left until its next use, since it may be taken back before that.
+  if (!name.empty() && tensor.device() == core->engine_->backend().torch_device() &&
+      tensor.has_storage() && block_of(tensor) == nullptr && tensor.storage().use_count() == 1) {
+    core->data_.take(tensor, name, assignment.kind);
+  }
+}
+
 std::int64_t RuntimeCore::piece_bytes() const {
   const Lock lock;
   // Several batches even without a limit, so that a policy which keeps little gets its way.
@@ -191,12 +250,31 @@ void RuntimeCore::end_iteration() {
   });
 }
 
+void RuntimeCore::quiesce(const char* operation) {
+  const Lock lock;
+  check_open(operation);
+  engine_->settle();
+  engine_->device().synchronize();
+  release_finished_collectives();
+}
+
+void RuntimeCore::suspend() {
+  const Lock lock;
+  quiesce("suspend");
+  for (TensorId id = 0; id < engine_->residency().id_count(); ++id) {
+    if (engine_->residency().entry(id).evictable()) engine_->move(id, Place::Host);
+  }
+  engine_->device().synchronize();
+}
+
 void RuntimeCore::close() {
   std::vector<at::Tensor> tensors;
   {
     const Lock lock;
     if (closed_) return;
     engine_->check_callable("close");
+    engine_->end_deferring();
+    data_.end_loading(false);
     release_finished_collectives();
     units_->release_spare_pins();
     const Residency& residency = engine_->residency();

@@ -21,8 +21,10 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   RuntimeCore(const RuntimeCore&) = delete;
   RuntimeCore& operator=(const RuntimeCore&) = delete;
 
-  /// If it throws, the model is as it was.
+  /// If it throws, the model is as it was. Tensors on the meta device get memory without values,
+  /// and return there if the runtime closes before `mark_filled`.
   void take_model(const ModelTensors& model);
+  void mark_filled();
   /// Throws unless `extra_bytes` of gradients and state will fit, and `op_bytes` at once for
   /// `weight`.
   void check_training(std::int64_t extra_bytes, std::int64_t op_bytes, const at::Tensor& weight);
@@ -33,6 +35,9 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   /// Manages optimizer state of `weight`. `is_new` says that the running step has just made it.
   void take_state(const at::Tensor& weight, const std::string& key, const at::Tensor& state,
                   bool is_new);
+  /// Gives `state` managed memory of its own, with its values unless it is on the meta device.
+  void place_state(const at::Tensor& weight, const std::string& key, const at::Tensor& state);
+  [[nodiscard]] bool holds(const at::Tensor& tensor) const;
 
   std::shared_ptr<Units::Call> enter_unit(std::vector<at::Tensor> tensors);
   void leave_unit(Units::Call& call, const std::vector<at::Tensor>& outputs, bool pin_backward);
@@ -43,6 +48,9 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   std::shared_ptr<void> begin_step(bool adopt);
   [[nodiscard]] std::int64_t piece_bytes() const;
   void end_iteration();
+  void suspend();
+  /// Throws if the runtime is closed. Else it waits until all model data has its final values.
+  void quiesce(const char* operation);
 
   void close();
   /// Ends management without copying anything. Tensors keep the memory that they point at.
@@ -56,6 +64,10 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   /// Whether this thread is in a step that adopts.
   static bool adopting();
   static void adopt_made(const at::Tensor& source, const at::Tensor& made, TensorKind kind);
+  /// PyTorch tells of an assignment to `.data` only beforehand, so the next op adopts the new
+  /// memory. That keeps `model.to(dtype)` within the limit. Both need the Lock.
+  static void expect_assignment(const at::Tensor& tensor);
+  static void adopt_assigned();
 
  private:
   void check_open(const char* operation) const;

@@ -37,6 +37,7 @@ from twinmem._placement import *  # noqa: F403
 from twinmem._runtime import *  # noqa: F403
 from twinmem._sharding import *  # noqa: F403
 from twinmem._traces import *  # noqa: F403
+from twinmem._trainer import managed_trainer
 
 __version__ = "0.1.0"
 
@@ -61,6 +62,7 @@ __all__ = [
     "alloc_storage",
     "format_bytes",
     "free_storage",
+    "managed_trainer",
     "memory_usage",
     "move_inline",
     "move_to_cpu",

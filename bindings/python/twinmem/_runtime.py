@@ -5,17 +5,23 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from twinmem import _core
+from twinmem._checkpoints import CheckpointMethods
 from twinmem._errors import InvalidArgumentError
-from twinmem._stepping import ManagedStep
-from twinmem._traces import TraceMethods
+from twinmem._loading import Filler, Initialiser
+from twinmem._placement import PolicyLike
+from twinmem._stepping import ManagedStep, is_managed_step
+from twinmem._traces import PathLike, TraceMethods
 from twinmem._units import hook_units, tensors_in
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 __all__ = ["Runtime", "manage"]
 
@@ -33,7 +39,7 @@ class Step(Protocol):
     def remove(self) -> None: ...
 
 
-class Runtime(TraceMethods):
+class Runtime(TraceMethods, CheckpointMethods):
     """Places a model's weights, gradients and optimizer state. Get one from `manage`."""
 
     def __init__(self, core: _core.Runtime, model: nn.Module) -> None:
@@ -50,12 +56,22 @@ class Runtime(TraceMethods):
         With several optimizers, the iteration ends when all have stepped or one steps again.
         """
         _check_optimizer(optimizer)
+        optimizer = _unwrapped(optimizer)
         if any(step.optimizer is optimizer for step in self._steps):
             return
         if hasattr(optimizer, "_twinmem_attach"):
             self._steps.append(optimizer._twinmem_attach(self._core, self._after_step))
         else:
             self._steps.append(ManagedStep(self._core, optimizer, self._after_step))
+
+    def _keep_only(self, optimizer: Optimizer) -> None:
+        """Lets go of the other optimizers, for a caller that has replaced them."""
+        kept = _unwrapped(optimizer)
+        for step in [step for step in self._steps if step.optimizer is not kept]:
+            self._flush("replacing an optimizer")
+            self._steps.remove(step)
+            self._stepped.discard(step)
+            step.remove()
 
     def _after_step(self, step: Step) -> None:
         again = step in self._stepped
@@ -81,6 +97,13 @@ class Runtime(TraceMethods):
         with self._core.use(list(tensors_in(nest)), write):
             yield
 
+    def suspend(self) -> None:
+        """Moves all model data that is not in use to the host. It comes back as it is needed."""
+        self._flush("suspend")
+        self._core.suspend()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
     def close(self) -> None:
         """Gives back a plain model and optimizer, all memory, and the allocator's cap.
 
@@ -89,7 +112,13 @@ class Runtime(TraceMethods):
         for step in self._steps:
             if hasattr(step, "flush"):
                 step.flush()
+        managed = next(filter(self._core.holds, self._model.parameters()), None)
         self._core.close()
+        if managed is not None and managed.device != self.device:
+            # What joined the model after `manage`, such as a cache in a buffer, follows the rest.
+            for tensor in (*self._model.parameters(), *self._model.buffers()):
+                if tensor.device == self.device:
+                    tensor.data = tensor.data.to(managed.device)
         _open_runtimes.discard(self)
         while self._units:
             self._units.pop().remove()
@@ -164,6 +193,20 @@ def _check_optimizer(optimizer: object) -> None:
         )
 
 
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside a wrapper that shares its groups, such as Accelerate's."""
+    inner = getattr(optimizer, "optimizer", None)
+    if not isinstance(inner, Optimizer) or inner.param_groups is not optimizer.param_groups:
+        return optimizer
+    # With a gradient scaler, Accelerate puts back the `step` that it found after every step.
+    found = getattr(optimizer, "_optimizer_original_step_method", None)
+    if found is not None and not hasattr(inner, "_twinmem_attach") and not is_managed_step(found):
+        raise InvalidArgumentError(
+            "with fp16, the optimizer must be managed before accelerator.prepare() wraps it"
+        )
+    return _unwrapped(inner)
+
+
 def manage(
     model: nn.Module,
     optimizer: Optimizer | None = None,
@@ -171,7 +214,12 @@ def manage(
     memory_limit: Size | None = None,
     model_data_limit: Size | None = None,
     host_limit: Size | None = None,
-    policy: str | _core.PlacementPolicy = "auto",
+    policy: PolicyLike = "auto",
+    process_group: ProcessGroup | None = None,
+    *,
+    sharding: Any = None,
+    weights: PathLike | None = None,
+    init: Initialiser | bool = False,
 ) -> Runtime:
     """Lets `model` train although its model data does not fit on the device.
 
@@ -186,24 +234,52 @@ def manage(
         memory_limit: The cap on PyTorch's allocator, activations included.
         model_data_limit: The cap on weights, gradients, optimizer state and buffers on the device.
         host_limit: The cap on pinned host memory.
-        policy: The name of a placement policy, or a policy object.
+        policy: A policy's name, the path of a plug-in or of a Python file, or a policy object.
+        process_group: The ranks to shard over.
+        sharding: A `Sharding`, with options for that.
+        weights: A checkpoint, a safetensors file or a folder of them to stream the values from.
+        init: Gives values to tensors on the meta device that `weights` lacks: a function that takes
+            one module at a time, or True for the modules' own `reset_parameters`.
     """
     if not isinstance(model, nn.Module):
         raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
     if optimizer is not None:
         _check_optimizer(optimizer)
-    weights, buffers = list(model.named_parameters()), list(model.named_buffers())
-    for name, tensor in weights + buffers:
+    parameters, buffers = list(model.named_parameters()), list(model.named_buffers())
+    for name, tensor in parameters + buffers:
         if nn.parameter.is_lazy(tensor):
             raise InvalidArgumentError(f"{name} has no shape yet. Run the lazy module once first")
+    if process_group is not None:
+        if weights is not None or init:
+            raise InvalidArgumentError(
+                "weights= and init= do not work with process_group. Build the model on the CPU"
+            )
+        from twinmem._sharding import manage_sharded
+
+        return manage_sharded(
+            model,
+            optimizer,
+            process_group,
+            sharding=sharding,
+            device=device,
+            memory_limit=memory_limit,
+            model_data_limit=model_data_limit,
+            host_limit=host_limit,
+            policy=policy,
+        )
+    if sharding is not None:
+        raise InvalidArgumentError("sharding= needs a process_group")
+    filler = Filler(model, weights, init)
     core = _core.Runtime(
-        weights, buffers, device, memory_limit, model_data_limit, host_limit, policy
+        parameters, buffers, device, memory_limit, model_data_limit, host_limit, policy
     )
     runtime = Runtime(core, model)
     try:
         if optimizer is not None:
             runtime.manage_optimizer(optimizer)
+        filler.fill()
     except BaseException:
         runtime.close()
         raise
+    core.mark_filled()
     return runtime

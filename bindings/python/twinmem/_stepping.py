@@ -35,6 +35,11 @@ _STATE_COPIES: dict[str, Callable[[Group], int]] = {
 }
 
 
+def is_managed_step(step: Callable[..., Any]) -> bool:
+    """Whether `step` is, or wraps, the step of a `ManagedStep`."""
+    return hasattr(step, "_twinmem_step")
+
+
 class ManagedStep:
     """Takes the place of one optimizer's `step`, until `remove`."""
 
@@ -63,15 +68,43 @@ class ManagedStep:
         def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
             return self._step(*args, **kwargs)
 
+        vars(step)["_twinmem_step"] = True
+        self._hooks = [
+            optimizer.register_load_state_dict_pre_hook(self._load_to_host),
+            optimizer.register_load_state_dict_post_hook(lambda _: self._take_all()),
+        ]
         self._method = types.MethodType(step, optimizer)
         vars(optimizer)["step"] = self._method
 
     def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
         if vars(self.optimizer).get("step") is self._method:
             del vars(self.optimizer)["step"]
             if self._replaced is not None:
                 vars(self.optimizer)["step"] = self._replaced
         self._place_scalars()
+
+    def _load_to_host(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        """PyTorch would put all the state on the device. Managed tensors pass for being there."""
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if len(keys) != len(weights):
+            return
+        states = saved["state"] = dict(saved["state"])
+        for key, weight in zip(keys, weights, strict=True):
+            if key in states and self._core.holds(weight):
+                states[key] = {
+                    name: self._on_host(weight, name, value) for name, value in states[key].items()
+                }
+
+    def _on_host(self, weight: torch.Tensor, key: object, value: Any) -> Any:
+        plain = type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu
+        if not plain or value.dim() == 0 or key == "step" or self._core.holds(value):
+            return value
+        placed = value.detach().to(weight.dtype if weight.is_floating_point() else value.dtype)
+        self._core.place_state(weight, str(key), placed)
+        return placed
 
     def _copies(self, group: Group) -> int:
         return self._state_copies(group) if self._state_copies else 0
@@ -108,7 +141,7 @@ class ManagedStep:
             self._place_scalars()
 
     def _place_scalars(self) -> None:
-        """Scalars are not managed, but must be where PyTorch expects them once a weight has moved."""
+        """Scalars are not managed, but must be where PyTorch expects them beside their weight."""
         for group in self.optimizer.param_groups:
             counts_on_device = group.get("fused") or group.get("capturable")
             for weight in group["params"]:
@@ -118,7 +151,9 @@ class ManagedStep:
                         torch.is_tensor(value)
                         and value.dim() == 0
                         and (
-                            counts_on_device or value.is_cuda or weight.dim() == 0 and key != "step"
+                            counts_on_device
+                            or value.is_cuda
+                            or (weight.dim() == 0 and key != "step")
                         )
                     ):
                         state[key] = value.to(weight.device)

@@ -1,0 +1,246 @@
+"""`Runtime.save` and `Runtime.load`. The core does the files; this says what goes in them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+
+from twinmem import _core, _errors
+from twinmem._errors import InvalidArgumentError
+from twinmem._loading import checked_path, open_reader
+from twinmem._parts import MODEL, Part, match, model_parts, saved_name, some_of
+from twinmem._plain_data import Node, decode, encode
+from twinmem._saved_optimizer import SavedOptimizer, Shelf
+from twinmem._traces import PathLike
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from twinmem._runtime import Step
+
+T = TypeVar("T")
+
+
+class CheckpointMethods:
+    """The part of `Runtime` that deals with checkpoints."""
+
+    _core: _core.Runtime
+    _model: nn.Module
+    _steps: list[Step]
+    _checkpoint_group: ProcessGroup | None = None
+
+    def save(self, folder: PathLike, extra: Any = None) -> None:
+        """Writes the weights, the buffers, the managed optimizers and PyTorch's random state.
+
+        A checkpoint that was in `folder` stays whole until the new one is. `extra` is any nest of
+        numbers, strings and tensors, such as a scheduler's state dict; `load` returns it.
+        """
+        path = checked_path(folder)
+        rank = self._rank
+        writers: list[_core.CheckpointWriter] = []
+
+        def begin() -> str:
+            self._flush("save")
+            if rank == 0:
+                writers.append(_core.CheckpointWriter(path))
+            return writers[0].id if writers else ""
+
+        def write(save_id: str) -> tuple[str, Node]:
+            pieces, description = self._describe(extra)
+            return _core.CheckpointWriter.write(path, save_id, rank, pieces), description
+
+        def commit(shares: list[tuple[str, Node]]) -> None:
+            for writer in writers:
+                whole = _joined([description for _, description in shares])
+                writer.commit([index for index, _ in shares], json.dumps(whole))
+
+        try:
+            save_id = self._on_all_ranks(begin)[0]
+            shares = self._on_all_ranks(lambda: write(save_id))
+            self._on_all_ranks(lambda: commit(shares))
+        finally:
+            for writer in writers:
+                writer.close()
+
+    def load(self, path: PathLike, optimizers: bool = True) -> Any:
+        """Resumes from a checkpoint, and returns its `extra`. If any check fails, nothing changes.
+
+        With `optimizers=False`, or from safetensors files of another program, it loads the weights
+        and buffers alone.
+        """
+        loads: list[_Load] = []
+        self._on_all_ranks(lambda: loads.append(_Load(self, path, optimizers)))
+        self._on_all_ranks(loads[0].reserve)
+        self._on_all_ranks(loads[0].read)
+        self._flush("load")
+        self._loaded()
+        return loads[0].extra
+
+    def _checkpoint_parts(self) -> list[Part]:
+        return model_parts(self._model)
+
+    def _loaded(self) -> None:
+        """For a subclass that keeps copies of the weights."""
+
+    def _flush(self, operation: str) -> None:
+        for step in self._steps:
+            if hasattr(step, "flush"):
+                step.flush()
+        self._core.quiesce(operation)
+
+    @property
+    def _rank(self) -> int:
+        return 0 if self._checkpoint_group is None else self._checkpoint_group.rank()
+
+    def _on_all_ranks(self, call: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one fails all do, so that none waits for it."""
+        group = self._checkpoint_group
+        if group is None:
+            return [call()]
+        result, failure = None, None
+        try:
+            result = call()
+        except Exception as error:
+            failure = error
+        shares: list[Any] = [None] * group.size()
+        report = None if failure is None else (type(failure).__name__, str(failure))
+        torch.distributed.all_gather_object(shares, (result, report), group)
+        if failure is not None:
+            raise failure
+        for rank, (_, report) in enumerate(shares):
+            if report is not None:
+                raise getattr(_errors, report[0], _errors.Error)(f"on rank {rank}: {report[1]}")
+        return [result for result, _ in shares]
+
+    def _describe(self, extra: Any) -> tuple[list[_core.Piece], Node]:
+        rank, device = self._rank, self._core.device.torch_device
+        parts = self._checkpoint_parts()
+        pieces = [part.piece(MODEL) for part in parts if part.is_written_by(rank)]
+        description: Node = {"optimizers": []}
+        for index, step in enumerate(self._steps):
+            shelf = Shelf(f"optimizer{index}", device)
+            saved = SavedOptimizer(step.optimizer, parts, shelf)
+            description["optimizers"].append(saved.describe(rank))
+            pieces += shelf.pieces
+        shelf = Shelf("extra", device)
+        random = {"cpu": torch.get_rng_state()}
+        if device.type == "cuda":
+            random["cuda"] = torch.cuda.get_rng_state(device)
+        description["random"] = [encode(random, f"random.{rank}", shelf.store)]
+        if rank == 0:
+            states = {name: module.get_extra_state() for name, module in _stateful(self._model)}
+            description["modules"] = encode(states, "modules", shelf.store)
+            description["user"] = encode(extra, "extra", shelf.store)
+        return pieces + shelf.pieces, description
+
+
+class _Load:
+    """One load. Making it checks everything, and only `read` changes anything."""
+
+    def __init__(self, runtime: CheckpointMethods, path: PathLike, optimizers: bool) -> None:
+        runtime._flush("load")
+        self._runtime = runtime
+        self._device = runtime._core.device.torch_device
+        self._reader = reader = open_reader(path)
+        self._optimizers: list[SavedOptimizer] = []
+        self._shelf = Shelf("extra", self._device, reader.types("extra"))
+        self._modules: dict[str, Any] = {}
+        self._random: dict[str, torch.Tensor] = {}
+        self.extra: Any = None
+        parts = runtime._checkpoint_parts()
+        self._parts, missing = match(runtime._model, parts, reader, path)
+        if missing:
+            raise InvalidArgumentError(
+                f"{path} lacks {some_of(part.names[0] for part in missing)}. Build the model as it "
+                "was when it was saved"
+            )
+        resumes = reader.is_checkpoint and optimizers and bool(runtime._steps)
+        reader.check([part.piece(MODEL) for part in self._parts], convert=not resumes)
+        if reader.is_checkpoint:
+            with _understood(path):
+                self._check_description(json.loads(reader.extra), parts, optimizers)
+        reader.check(self._shelf.pieces, convert=False)
+
+    def _check_description(self, saved: Node | None, parts: list[Part], optimizers: bool) -> None:
+        # A checkpoint that C++ wrote describes nothing.
+        saved = saved or {"optimizers": [], "modules": {"dict": []}, "user": None}
+        runtime, fetch = self._runtime, self._shelf.fetch
+        self.extra = decode(saved["user"], fetch)
+        self._modules = dict(decode(saved["modules"], fetch))
+        if lacking := [name for name, _ in _stateful(runtime._model) if name not in self._modules]:
+            raise InvalidArgumentError(f"the checkpoint lacks {some_of(lacking)}")
+        if not optimizers:
+            return
+        if not runtime._steps:
+            if saved["optimizers"]:
+                warnings.warn(
+                    "the checkpoint has optimizer state, but no optimizer is managed yet, so only "
+                    "the weights were loaded. Pass optimizers=False if that is meant",
+                    stacklevel=6,
+                )
+            return
+        if len(saved["optimizers"]) != len(runtime._steps):
+            raise InvalidArgumentError(
+                f"the checkpoint has {len(saved['optimizers'])} optimizers, but the runtime "
+                f"{len(runtime._steps)}. Pass optimizers=False to load the weights alone"
+            )
+        for index, step in enumerate(runtime._steps):
+            section = f"optimizer{index}"
+            shelf = Shelf(section, self._device, self._reader.types(section))
+            self._optimizers.append(SavedOptimizer(step.optimizer, parts, shelf))
+            self._optimizers[-1].check(saved["optimizers"][index], self._reader)
+        group = runtime._checkpoint_group
+        if len(saved["random"]) == (1 if group is None else group.size()):
+            self._random = dict(decode(saved["random"][runtime._rank], fetch))
+
+    def reserve(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.reserve(self._runtime._core)
+
+    def read(self) -> None:
+        runtime, reader = self._runtime, self._reader
+        # An optimizer that keeps more precision than the weights must hear of each write.
+        announce = not self._optimizers and any(hasattr(step, "flush") for step in runtime._steps)
+        for part in self._parts:
+            with runtime._core.use([part.owner] if announce else [], True):
+                reader.read([part.piece(MODEL)])
+        for optimizer in self._optimizers:
+            optimizer.read(reader)
+        reader.read(self._shelf.pieces)
+        for name, module in _stateful(runtime._model) if self._modules else ():
+            module.set_extra_state(self._modules[name])
+        if "cpu" in self._random:
+            torch.set_rng_state(self._random["cpu"])
+        if "cuda" in self._random and self._device.type == "cuda":
+            torch.cuda.set_rng_state(self._random["cuda"], self._device)
+
+
+def _stateful(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            yield saved_name(name, "_extra_state"), module
+
+
+def _joined(descriptions: list[Node]) -> Node:
+    whole = descriptions[0]
+    for other in descriptions[1:]:
+        whole["random"] += other["random"]
+        for optimizer, share in zip(whole["optimizers"], other["optimizers"], strict=True):
+            optimizer["state"] |= share["state"]
+    return whole
+
+
+@contextlib.contextmanager
+def _understood(path: object) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgumentError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"the index of {path} is damaged: {error!r}") from error

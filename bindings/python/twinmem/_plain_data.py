@@ -1,0 +1,56 @@
+"""Turns nests of plain values and tensors into JSON and back, so that nothing needs a pickle."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from twinmem._errors import InvalidArgumentError
+
+Node = dict[str, Any]
+
+
+def encode(value: Any, name: str, store: Callable[[str, torch.Tensor], Node]) -> Any:
+    """Each JSON object in the result stands for one value. `store` makes those of tensors."""
+    if value is None or isinstance(value, (bool, str)):
+        return value
+    if isinstance(value, torch.Tensor):
+        return store(name, value)
+    if isinstance(value, numbers.Integral):
+        return int(value) if -(2**63) <= int(value) < 2**63 else {"int": str(value)}
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else {"float": str(float(value))}
+    if isinstance(value, (list, tuple)):
+        items = [encode(item, f"{name}.{i}", store) for i, item in enumerate(value)]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    if isinstance(value, Mapping):
+        return {
+            "dict": [
+                [encode(key, f"{name} key {i}", store), encode(item, f"{name}.{key}", store)]
+                for i, (key, item) in enumerate(value.items())
+            ]
+        }
+    raise InvalidArgumentError(
+        f"cannot save {name}, of type {type(value).__name__}: a checkpoint holds tensors, numbers, "
+        "strings, and lists, tuples and dicts of these"
+    )
+
+
+def decode(node: Any, fetch: Callable[[Node], torch.Tensor]) -> Any:
+    if isinstance(node, list):
+        return [decode(item, fetch) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "int" in node:
+        return int(node["int"])
+    if "float" in node:
+        return float(node["float"])
+    if "tuple" in node:
+        return tuple(decode(item, fetch) for item in node["tuple"])
+    if "dict" in node:
+        return {decode(key, fetch): decode(item, fetch) for key, item in node["dict"]}
+    return fetch(node)

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include <twinmem/runtime/detail/checkpoint/format.h>
+#include <twinmem/runtime/detail/checkpoint/piece.h>
+
+namespace twinmem::detail {
+
+/// Reads a checkpoint, or weights that another program saved as safetensors. Whatever does not fit
+/// or is damaged throws InvalidArgumentError.
+class TWINMEM_API CheckpointReader {
+ public:
+  /// `path` is a checkpoint, a safetensors file, a Hugging Face index of such files, or a folder
+  /// with any of these. The tensors of other programs are in the model's section.
+  explicit CheckpointReader(const std::filesystem::path& path);
+  ~CheckpointReader();
+  CheckpointReader(const CheckpointReader&) = delete;
+  CheckpointReader& operator=(const CheckpointReader&) = delete;
+
+  [[nodiscard]] bool is_checkpoint() const { return is_checkpoint_; }
+  [[nodiscard]] const Index& index() const { return index_; }
+
+  /// Makes sure that `read` will succeed: it compares names, shapes, dtypes and checksums. With
+  /// `convert`, a floating-point tensor may be stored in another such type. The pieces may be on
+  /// the meta device.
+  void check(const std::vector<Piece>& pieces, bool convert);
+  /// Writes into pieces that passed the check.
+  void read(const std::vector<Piece>& pieces);
+
+ private:
+  struct OpenFile {
+    File file;
+    std::map<std::string, FileEntry> entries;
+  };
+
+  void add_plain_file(const std::string& name);
+  const OpenFile& open(const std::string& name);
+  /// What is stored under any of the names of `piece`.
+  [[nodiscard]] std::vector<const StoredTensor*> find(const Piece& piece) const;
+  void check_type(const Piece& piece, const TensorType& stored, bool convert) const;
+  void check_part(const StoredTensor& tensor, const StoredPart& part);
+  void check_tie(const Piece& piece, const StoredTensor& first, const StoredTensor& second);
+  std::string checksum_of(const StoredTensor& tensor, const StoredPart& part);
+  void read_range(const StoredTensor& tensor, std::int64_t first, const at::Tensor& slice);
+
+  std::string origin_;
+  std::filesystem::path folder_;
+  bool is_checkpoint_ = false;
+  Index index_;
+  /// They stay open, so that a save into the same folder cannot take them away after the check.
+  std::map<std::string, OpenFile> files_;
+  std::map<std::pair<std::string, std::string>, std::string> checksums_;
+};
+
+}  // namespace twinmem::detail

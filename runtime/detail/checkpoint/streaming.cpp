@@ -1,0 +1,99 @@
+#include <algorithm>
+
+#include <twinmem/runtime/detail/checkpoint/streaming.h>
+#include <twinmem/runtime/detail/pins.h>
+#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/tensors.h>
+
+namespace twinmem::detail {
+namespace {
+
+/// Copies between `staged` and the bytes of `tensor` from its element `first` on.
+void exchange(const at::Tensor& tensor, std::int64_t first, const at::Tensor& staged, bool write) {
+  const Lock lock;
+  const auto bytes = static_cast<std::int64_t>(staged.nbytes());
+  std::int64_t begin = (tensor.storage_offset() + first) * tensor.element_size();
+  c10::Storage storage = tensor.storage();
+  if (Block* block = block_of(tensor); block != nullptr && block->on_device()) {
+    Engine& engine = engine_of(*block);
+    block->prepare(write);
+    if (write) engine.residency().mark_dirty(block->id());
+    engine.accounts().count_move(write ? Place::Device : Place::Host,
+                                 engine.residency().entry(block->id()).kind, bytes);
+  } else if (block != nullptr) {
+    begin += static_cast<const char*>(storage.data()) - block->visible_data();
+    storage = block->host_storage();
+  }
+  const at::Tensor there = bytes_of(storage, begin, begin + bytes);
+  const at::Tensor here = bytes_of(staged.storage(), 0, bytes);
+  (write ? there : here).copy_(write ? here : there);
+}
+
+bool in_row_major_order(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+/// Memory in another order, such as channels-last, is staged whole and reordered on the CPU.
+at::Tensor stage_extent(const at::Tensor& tensor) {
+  at::Tensor extent =
+      staging_tensor(extent_bytes(tensor) / tensor.element_size(), tensor.scalar_type());
+  exchange(tensor, 0, extent, false);
+  return extent;
+}
+
+void each_slice(const at::Tensor& tensor, const SliceVisitor& visit) {
+  const std::int64_t step = std::min(tensor.numel(), kSliceBytes / tensor.element_size());
+  const at::Tensor buffer = staging_tensor(step, tensor.scalar_type());
+  for (std::int64_t first = 0; first < tensor.numel(); first += step) {
+    visit(buffer.narrow(0, 0, std::min(step, tensor.numel() - first)), first);
+  }
+}
+
+}  // namespace
+
+at::Tensor staging_tensor(std::int64_t numel, c10::ScalarType dtype) {
+  const auto bytes = numel * static_cast<std::int64_t>(c10::elementSize(dtype));
+  return bytes_of(plain_cpu_storage(bytes)).view(dtype);
+}
+
+void stream_out(const at::Tensor& tensor, const SliceVisitor& take) {
+  if (tensor.numel() == 0) return;
+  if (in_row_major_order(tensor)) {
+    each_slice(tensor, [&](const at::Tensor& slice, std::int64_t first) {
+      exchange(tensor, first, slice, false);
+      take(slice, first);
+    });
+    return;
+  }
+  const at::Tensor flat = staging_tensor(tensor.numel(), tensor.scalar_type());
+  flat.view(tensor.sizes()).copy_(tensor_on(stage_extent(tensor).storage(), tensor));
+  take(flat, 0);
+}
+
+void stream_in(const at::Tensor& tensor, const SliceVisitor& fill) {
+  if (tensor.numel() == 0) return;
+  // A backward that still needs the old values must fail, as after any other write.
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  if (in_row_major_order(tensor)) {
+    each_slice(tensor, [&](const at::Tensor& slice, std::int64_t first) {
+      fill(slice, first);
+      exchange(tensor, first, slice, true);
+    });
+    return;
+  }
+  const at::Tensor flat = staging_tensor(tensor.numel(), tensor.scalar_type());
+  fill(flat, 0);
+  const at::Tensor extent = stage_extent(tensor);
+  at::Tensor target = tensor_on(extent.storage(), tensor);
+  at::Tensor source = flat.view(tensor.sizes());
+  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    // An expanded dimension has one value, and `copy_` refuses to write it many times.
+    if (tensor.stride(dim) != 0) continue;
+    target = target.narrow(dim, 0, 1);
+    source = source.narrow(dim, 0, 1);
+  }
+  target.copy_(source);
+  exchange(tensor, 0, extent, true);
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include <ATen/core/Tensor.h>
+
+// The values of any tensor pass through a small CPU buffer. A managed tensor is read or written
+// where it is: that is no use of it, and moves nothing else.
+namespace twinmem::detail {
+
+inline constexpr std::int64_t kSliceBytes = std::int64_t{1} << 20;
+
+/// Gets a flat CPU tensor, and the row-major position of its first element.
+using SliceVisitor = std::function<void(const at::Tensor& slice, std::int64_t first)>;
+
+/// Shows `take` all values of `tensor`, in order.
+void stream_out(const at::Tensor& tensor, const SliceVisitor& take);
+/// Has `fill` give all values of `tensor`, in order.
+void stream_in(const at::Tensor& tensor, const SliceVisitor& fill);
+
+/// A flat CPU tensor without values, which counts for no emulated device.
+at::Tensor staging_tensor(std::int64_t numel, c10::ScalarType dtype);
+
+}  // namespace twinmem::detail

@@ -1,0 +1,81 @@
+"""Runs one piece of user code twice, with and without twinmem, and compares the bits."""
+
+import contextlib
+import re
+
+import pytest
+import torch
+
+import twinmem
+from support import TORCH_DEVICE, assert_same_bits, mlp, snapshot, weight_bytes
+
+at_three_limits = pytest.mark.parametrize("limit", ["all", "half", "least"])
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=1e-2)
+
+
+def sgd(model):
+    """Unlike Adam, it shows a gradient of the wrong scale in the weights."""
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+class NoRuntime:
+    def use(self, tensors, write=False):
+        return contextlib.nullcontext()
+
+    def manage_optimizer(self, optimizer):
+        pass
+
+    def end_iteration(self):
+        pass
+
+
+def outcome(run, model, optimizer, runtime):
+    """All model data after `run`, and copies of what it returned or yielded along the way."""
+    torch.manual_seed(1)
+    seen = [
+        torch.as_tensor(value).detach().clone() for value in run(model, optimizer, runtime) or ()
+    ]
+    return snapshot(model, optimizer) | {f"seen {i}": value.cpu() for i, value in enumerate(seen)}
+
+
+def plain_outcome(run, build=mlp, optimizer=adamw):
+    model = build().to(TORCH_DEVICE)
+    return outcome(run, model, optimizer(model), NoRuntime())
+
+
+def assert_like_plain(device, run, limit="half", build=mlp, optimizer=adamw, **options):
+    """`run(model, optimizer, runtime)` must leave the same bits as in plain PyTorch.
+
+    "half" is half of the weights. "least" is the lowest limit that works, which is found by doing
+    what each refusal says. Returns the closed runtime.
+    """
+    expected = plain_outcome(run, build, optimizer)
+    most = None
+    while True:
+        model = build()
+        most = most or {"all": None, "half": weight_bytes(model) // 2, "least": 2}[limit]
+        stepper = optimizer(model)
+        try:
+            with twinmem.manage(model, stepper, device, model_data_limit=most, **options) as rt:
+                assert_same_bits(outcome(run, model, stepper, rt), expected)
+        except twinmem.OutOfMemoryError as refusal:
+            needed = int(re.search(r"at least (\d+) bytes", str(refusal))[1])
+            if needed <= most:
+                raise
+            most = needed
+            continue
+        if most is not None:
+            assert rt.totals.evictions > 0
+            assert rt.totals.peak_model_bytes <= most
+        assert_same_bits(snapshot(model), {name: expected[name] for name in snapshot(model)})
+        return rt
+
+
+def evict_all(model):
+    """Under a limit of half or less, this takes each tensor off the device at least once."""
+    for _ in range(2):
+        for weight in model.parameters():
+            weight.detach().sum()
