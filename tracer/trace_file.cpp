@@ -119,8 +119,8 @@ class Reader {
                : name == "tensors" ? Section::Tensors
                : name == "limits"  ? Section::Limits
                                    : Section::Other;
-    if (section_ != Section::Other && !keys_.insert(name).second) refuse("appears twice");
     row_ = -1;
+    if (section_ != Section::Other && !keys_.insert(name).second) refuse("appears twice");
     return true;
   }
 

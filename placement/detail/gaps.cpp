@@ -56,6 +56,11 @@ Gaps::Gaps(const Trace& trace) : gaps(trace.uses.size()) {
       gaps[opener].next = i;
     }
   }
+  // What a group creates need not be fetched for its earlier uses of the same tensor.
+  for (std::int32_t i = count - 1; i >= 0; --i) {
+    const std::int32_t next = gaps[i].next;
+    if (next > i && period_of[next] == period_of[i] && gaps[next].dies) gaps[i].dies = true;
+  }
   // A tensor that is used after it was freed has come into being anew, which is a write.
   for (std::int32_t i = 0; i < count; ++i) {
     gaps[gaps[i].next].written = trace.uses[i].access != Access::Read || gaps[i].dies;

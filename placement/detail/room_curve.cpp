@@ -4,85 +4,69 @@
 #include <twinmem/placement/detail/room_curve.h>
 
 namespace twinmem::detail {
+namespace {
+
+constexpr std::int64_t kPlenty = std::int64_t{1} << 61;
+
+}  // namespace
 
 RoomCurve::RoomCurve(const std::vector<std::int64_t>& free_bytes)
-    : count_(std::ssize(free_bytes)),
-      leaves_(static_cast<std::int64_t>(std::bit_ceil(free_bytes.size()))),
-      nodes_(2 * leaves_, Node{.least = std::int64_t{1} << 61}) {
-  for (std::int64_t i = 0; i < count_; ++i) nodes_[leaves_ + i].least = free_bytes[i];
-  for (std::int64_t i = leaves_ - 1; i > 0; --i) {
+    : count_(static_cast<std::int32_t>(free_bytes.size())),
+      leaves_(std::bit_ceil(count_ + 2U)),
+      nodes_(std::size_t{2} * leaves_, Node{.least = kPlenty}) {
+  for (std::int32_t i = 0; i < count_; ++i) nodes_[leaves_ + 1 + i].least = free_bytes[i];
+  for (std::uint32_t i = leaves_ - 1; i > 0; --i) {
     nodes_[i].least = std::min(nodes_[2 * i].least, nodes_[2 * i + 1].least);
   }
 }
 
-std::int64_t RoomCurve::lap_start(std::int64_t period) const {
-  return period - (period % count_ + count_) % count_;
+std::int64_t RoomCurve::least(std::int32_t from, std::int32_t to) const {
+  if (from >= to) return kPlenty;
+  std::uint32_t low = leaves_ + from;
+  std::uint32_t high = leaves_ + to + 1;
+  std::int64_t left = kPlenty;
+  std::int64_t right = kPlenty;
+  for (; (low ^ high) != 1; low /= 2, high /= 2) {
+    left = std::min(left, nodes_[low ^ 1].least + kPlenty * (low % 2)) + nodes_[low / 2].added;
+    right =
+        std::min(right, nodes_[high ^ 1].least + kPlenty * (1 - high % 2)) + nodes_[high / 2].added;
+  }
+  std::int64_t bytes = std::min(left, right);
+  for (low /= 2; low > 0; low /= 2) bytes += nodes_[low].added;
+  return bytes;
 }
 
-void RoomCurve::add(std::int64_t from, std::int64_t to, std::int64_t bytes) {
-  const auto raise = [&](std::int64_t node) {
-    nodes_[node].least += bytes;
-    nodes_[node].added += bytes;
+void RoomCurve::add(std::int32_t from, std::int32_t to, std::int64_t bytes) {
+  if (from >= to) return;
+  const auto raise = [&](std::uint32_t node, std::int64_t amount) {
+    nodes_[node].least += amount;
+    nodes_[node].added += amount;
   };
-  for (std::int64_t low = from + leaves_, high = to + leaves_; low < high; low /= 2, high /= 2) {
-    if (low % 2 == 1) raise(low++);
-    if (high % 2 == 1) raise(--high);
-  }
-  const auto refresh = [&](std::int64_t node) {
+  const auto refresh = [&](std::uint32_t node) {
     nodes_[node].least =
         std::min(nodes_[2 * node].least, nodes_[2 * node + 1].least) + nodes_[node].added;
   };
-  for (std::int64_t low = (from + leaves_) / 2, high = (to - 1 + leaves_) / 2; low > 0;
-       low /= 2, high /= 2) {
-    refresh(low);
-    if (high != low) refresh(high);
+  std::uint32_t low = leaves_ + from;
+  std::uint32_t high = leaves_ + to + 1;
+  for (; (low ^ high) != 1; low /= 2, high /= 2) {
+    raise(low ^ 1, bytes * (1 - low % 2));
+    raise(high ^ 1, bytes * (high % 2));
+    refresh(low / 2);
+    refresh(high / 2);
   }
+  for (low /= 2; low > 0; low /= 2) refresh(low);
 }
 
-void RoomCurve::take(std::int64_t from, std::int64_t to, std::int64_t bytes) {
-  while (from < to) {
-    const std::int64_t lap = lap_start(from);
-    const std::int64_t end = std::min(to, lap + count_);
-    add(from - lap, end - lap, -bytes);
-    from = end;
+bool RoomCurve::take(std::int32_t from, std::int32_t to, std::int64_t bytes) {
+  if (from >= count_) {
+    from -= count_;
+    to -= count_;
   }
-}
-
-std::int64_t RoomCurve::find_short(const Search& search, std::int64_t bytes, std::int64_t node,
-                                   std::int64_t low, std::int64_t high) const {
-  if (high <= search.from || low >= search.to || nodes_[node].least >= bytes) return -1;
-  if (high - low == 1) return low;
-  bytes -= nodes_[node].added;
-  const std::int64_t middle = (low + high) / 2;
-  for (const bool right : {search.backward, !search.backward}) {
-    const std::int64_t found = right ? find_short(search, bytes, 2 * node + 1, middle, high)
-                                     : find_short(search, bytes, 2 * node, low, middle);
-    if (found >= 0) return found;
-  }
-  return -1;
-}
-
-std::int64_t RoomCurve::reach_forward(std::int64_t from, std::int64_t to,
-                                      std::int64_t bytes) const {
-  while (from < to) {
-    const std::int64_t lap = lap_start(from);
-    const std::int64_t end = std::min(to, lap + count_);
-    const std::int64_t found = find_short({from - lap, end - lap, false}, bytes, 1, 0, leaves_);
-    if (found >= 0) return lap + found;
-    from = end;
-  }
-  return to;
-}
-
-std::int64_t RoomCurve::reach_back(std::int64_t from, std::int64_t to, std::int64_t bytes) const {
-  while (from < to) {
-    const std::int64_t lap = lap_start(to - 1);
-    const std::int64_t start = std::max(from, lap);
-    const std::int64_t found = find_short({start - lap, to - lap, true}, bytes, 1, 0, leaves_);
-    if (found >= 0) return lap + found + 1;
-    to = start;
-  }
-  return from;
+  const std::int32_t end = std::min(to, count_);
+  if (least(from, end) < bytes || least(0, to - count_) < bytes) return false;
+  add(from, end, -bytes);
+  add(0, to - count_, -bytes);
+  return true;
 }
 
 }  // namespace twinmem::detail

@@ -3,42 +3,38 @@
 #include <cstdint>
 #include <vector>
 
+#include <twinmem/placement/detail/gaps.h>
 #include <twinmem/placement/policy.h>
 
 namespace twinmem::detail {
 
-/// The stretch between a tensor's release and its next use, in periods. It may run into the next
-/// iteration, so `from`, `to`, `drop_at` and `fetch_at` count on past the last period.
-struct PlannedGap {
-  TensorId id = 0;
-  std::int64_t bytes = 0;
-  /// The tensor is unpinned in [from, to).
-  std::int64_t from = 0;
-  std::int64_t to = 0;
-  /// The index of the use that ends the gap, within an iteration.
-  std::int64_t next_use = 0;
-  /// The use that opens the gap wrote the tensor.
-  bool written = false;
-  /// The payload is freed at `to`, so it need not come back.
-  bool dies = false;
+/// When a gap's tensor is off the device: in the periods [drop_at, fetch_at), counted as the gap's.
+struct GapPlan {
+  std::int32_t drop_at = 0;
+  std::int32_t fetch_at = 0;
 
-  /// The plan: the tensor is off the device in [drop_at, fetch_at) unless it is kept. A kept tensor
-  /// that is missing after all is fetched at `fetch_at` too.
-  bool kept = false;
-  std::int64_t drop_at = 0;
-  std::int64_t fetch_at = 0;
+  /// It stays. Should it be missing after all, it is fetched at `fetch_at`.
+  [[nodiscard]] bool kept() const { return drop_at >= fetch_at; }
 };
 
-/// A plan for every iteration that follows a trace. It keeps model data within the room of each
-/// period.
+/// A plan for every iteration that follows a trace.
 struct Schedule {
-  std::int64_t period_count = 0;
-  /// For each use, its period.
-  std::vector<std::int64_t> period_of;
-  /// For each use, the gap that it ends. Empty when everything fits and there is nothing to plan.
-  std::vector<PlannedGap> gaps;
+  /// One for each gap. Empty when everything fits and there is nothing to plan.
+  std::vector<GapPlan> plans;
+  /// For each period, the model data on the device. It is within the room, unless what is pinned is
+  /// not.
+  std::vector<std::int64_t> model_bytes;
 };
 
-Schedule make_schedule(const Trace& trace, const PlacementLimits& limits);
+enum class Effort : std::uint8_t {
+  /// One likely plan, for a trace that may not last.
+  Quick,
+  /// The best of as many plans as take some tens of milliseconds.
+  Search,
+};
+
+/// `room_bytes` is what each period allows for model data.
+Schedule make_schedule(const Trace& trace, const Gaps& gaps,
+                       const std::vector<std::int64_t>& room_bytes, Effort effort);
 
 }  // namespace twinmem::detail

@@ -1,47 +1,79 @@
 #include <algorithm>
+#include <numeric>
+#include <optional>
 #include <utility>
 
 #include <twinmem/placement/detail/schedule.h>
 #include <twinmem/placement/policies.h>
 
 namespace twinmem::policies {
+namespace {
 
-using detail::PlannedGap;
+using detail::Effort;
+using detail::Gap;
+using detail::GapPlan;
 
-/// Carries a schedule out period by period, and catches up with it after a departure.
+/// A plan is made anew once some period has this much more room than it was made for.
+constexpr std::int64_t kRoomGainDivisor = 32;
+/// When the room has shrunk under a plan twice, the next plan leaves a part of it unused. This
+/// halves with each time.
+constexpr std::int64_t kFirstCautionDivisor = 512;
+constexpr std::int64_t kLastCautionDivisor = 32;
+
+bool same_work(const Trace& a, const Trace& b) {
+  return a.uses == b.uses && a.frees == b.frees && a.fixed_bytes == b.fixed_bytes &&
+         std::equal(a.tensors.begin(), a.tensors.end(), b.tensors.begin(), b.tensors.end(),
+                    [](const auto& one, const auto& other) { return one.bytes == other.bytes; });
+}
+
+bool same_pace(const Trace& a, const Trace& b) {
+  return a.period_seconds == b.period_seconds && a.h2d_bytes_per_second == b.h2d_bytes_per_second &&
+         a.d2h_bytes_per_second == b.d2h_bytes_per_second;
+}
+
+}  // namespace
+
+/// Keeps a schedule up to date with the trace, carries it out period by period, and catches up with
+/// it after a departure.
 class Auto::Follower {
  public:
   /// Works out what is due at this adjustment, and returns the budget that brings it about.
   std::int64_t advance(const PlacementContext& context) {
-    due_ = {};
+    due_.fetch.clear();
+    due_.write_back.clear();
     drops_.clear();
     change_bytes_ = 0;
     if (!context.on_trace || context.compute_index < 0) return context.room_bytes;
-    if (context.trace != trace_ || context.limits != limits_) plan(context);
-    const std::int64_t period = schedule_.period_of[context.compute_index];
-    if (period_ != period) {
-      if (period_ >= 0 && (period_ + 1) % schedule_.period_count == period) {
-        take_turn(*context.tensors, period);
-      } else {
-        catch_up(context, period);
+    if (context.trace != trace_ || context.limits != limits_ ||
+        (provisional_ && context.compute_index == 0))
+      review(context);
+    if (schedule_.plans.empty()) return context.room_bytes;
+    const std::int32_t period = gaps_->period_of[context.compute_index];
+    if (period_ >= 0 && next(period_) == period) {
+      for (std::int32_t i = first_action_[period]; i < first_action_[period + 1]; ++i) {
+        order(context.tensors->tensor(actions_[i].id), actions_[i].move);
       }
-      period_ = period;
+    } else if (period_ != period) {
+      catch_up(context, period);
     }
+    period_ = period;
     if (drops_.empty()) return context.room_bytes;
     return std::min(context.room_bytes, context.model_bytes + context.demand_bytes + change_bytes_);
   }
 
-  Prefetch take_due() { return std::exchange(due_, {}); }
+  [[nodiscard]] const Prefetch& due() const { return due_; }
 
   std::vector<TensorId> victims(const EvictionRequest& request) {
     std::vector<TensorId> victims;
+    victims.reserve(drops_.size());
     std::int64_t missing = request.needed_bytes;
-    for (const TensorId id : std::exchange(drops_, {})) {
+    for (const TensorId id : drops_) {
       const Candidate tensor = request.tensors->tensor(id);
       if (!tensor.on_device || tensor.pinned) continue;
       victims.push_back(id);
       missing -= tensor.bytes;
     }
+    drops_.clear();
     if (missing <= 0) return victims;
     std::vector<TensorId> planned = victims;
     std::sort(planned.begin(), planned.end());
@@ -63,35 +95,86 @@ class Auto::Follower {
     Move move;
   };
 
+  [[nodiscard]] std::int32_t next(std::int32_t period) const {
+    return period + 1 == gaps_->period_count ? 0 : period + 1;
+  }
+
+  /// Plans anew only for a change that matters: the trace is a new object whenever one of its
+  /// measurements moves. Uses that have just replaced others get a quick plan until they come
+  /// again.
+  void review(const PlacementContext& context) {
+    const std::shared_ptr<const Trace> old = std::exchange(trace_, context.trace);
+    limits_ = context.limits;
+    const bool new_work = !old || (old != trace_ && !same_work(*old, *trace_));
+    if (new_work) {
+      gaps_.emplace(*trace_);
+      shrinkings_ = 0;
+    }
+    std::vector<std::int64_t> room(gaps_->period_count);
+    bool shrunk = false;
+    bool grown = false;
+    for (std::size_t period = 0, use = 0; period < room.size(); ++period, ++use) {
+      while (!trace_->uses[use].adjusts) ++use;
+      room[period] = limits_.room_beside(trace_->non_model_bytes[use]);
+      if (new_work) continue;
+      shrunk |= room[period] < std::min(room_[period], schedule_.model_bytes[period]);
+      grown |= !schedule_.plans.empty() &&
+               room[period] - room_[period] > room_[period] / kRoomGainDivisor;
+    }
+    const bool timed = !trace_->period_seconds.empty();
+    const bool retimed =
+        !new_work && !schedule_.plans.empty() && (provisional_ || !same_pace(*old, *trace_));
+    if (!new_work && !shrunk && !grown && !retimed) return;
+
+    room_ = room;
+    if (shrunk && ++shrinkings_ >= 2) {
+      const std::int64_t divisor =
+          std::max(kFirstCautionDivisor >> std::min(shrinkings_ - 2, 16), kLastCautionDivisor);
+      for (std::int64_t& bytes : room) bytes -= bytes / divisor;
+    }
+    const bool quick = new_work && old;
+    schedule_ =
+        detail::make_schedule(*trace_, *gaps_, room, quick ? Effort::Quick : Effort::Search);
+    provisional_ = quick && timed && !schedule_.plans.empty();
+    list_actions();
+    period_ = -1;
+  }
+
   /// Calls `visit(period, action)` for every action of the schedule, fetches in order of use.
   template <typename Visit>
   void each_action(Visit visit) const {
-    const std::int64_t count = schedule_.period_count;
+    const std::int32_t count = gaps_->period_count;
+    const auto within = [count](std::int32_t period) {
+      return period < count ? period : period - count;
+    };
     for (const bool for_next_iteration : {false, true}) {
-      for (const PlannedGap& gap : schedule_.gaps) {
-        const bool ahead = gap.fetch_at / count < gap.to / count;
-        if (gap.dies || gap.fetch_at == gap.to || ahead != for_next_iteration) continue;
-        visit(gap.fetch_at % count, Action{gap.id, Move::Fetch});
+      for (std::size_t i = 0; i < schedule_.plans.size(); ++i) {
+        const Gap& gap = gaps_->gaps[i];
+        const std::int32_t at = schedule_.plans[i].fetch_at;
+        if (gap.dies || at == gap.to || (at < count && gap.to >= count) != for_next_iteration)
+          continue;
+        visit(within(at), Action{gap.id, Move::Fetch});
       }
     }
-    for (const PlannedGap& gap : schedule_.gaps) {
-      if (gap.kept) continue;
-      if (gap.drop_at > gap.from) visit(gap.from % count, Action{gap.id, Move::WriteBack});
-      visit(gap.drop_at % count, Action{gap.id, Move::Drop});
+    // Write-backs go in the order of their drops.
+    for (const bool at_once : {true, false}) {
+      for (std::size_t i = 0; i < schedule_.plans.size(); ++i) {
+        const Gap& gap = gaps_->gaps[i];
+        const GapPlan& plan = schedule_.plans[i];
+        if (plan.kept() || (plan.drop_at == gap.from) != at_once) continue;
+        if (!at_once) visit(gap.from, Action{gap.id, Move::WriteBack});
+        visit(within(plan.drop_at), Action{gap.id, Move::Drop});
+      }
     }
   }
 
-  void plan(const PlacementContext& context) {
-    schedule_ = detail::make_schedule(*context.trace, context.limits);
-    trace_ = context.trace;
-    limits_ = context.limits;
-    period_ = -1;
-    first_action_.assign(schedule_.period_count + 1, 0);
-    each_action([&](std::int64_t period, Action /*action*/) { ++first_action_[period + 1]; });
-    for (std::size_t i = 1; i < first_action_.size(); ++i) first_action_[i] += first_action_[i - 1];
+  void list_actions() {
+    first_action_.assign(gaps_->period_count + 1, 0);
+    each_action([&](std::int32_t period, Action /*action*/) { ++first_action_[period + 1]; });
+    std::partial_sum(first_action_.begin(), first_action_.end(), first_action_.begin());
     actions_.resize(first_action_.back());
-    std::vector<std::int64_t> next = first_action_;
-    each_action([&](std::int64_t period, Action action) { actions_[next[period]++] = action; });
+    std::vector<std::int32_t> next = first_action_;
+    each_action([&](std::int32_t period, Action action) { actions_[next[period]++] = action; });
   }
 
   void order(const Candidate& tensor, Move move) {
@@ -107,35 +190,61 @@ class Auto::Follower {
     }
   }
 
-  void take_turn(const TensorTable& tensors, std::int64_t period) {
-    for (std::int64_t i = first_action_[period]; i < first_action_[period + 1]; ++i) {
-      order(tensors.tensor(actions_[i].id), actions_[i].move);
+  /// The tensors that may be out of place in `period`: after a short skip, those with actions in
+  /// it.
+  [[nodiscard]] std::vector<TensorId> unsettled(std::int32_t period) const {
+    std::vector<TensorId> ids;
+    const std::size_t all = trace_->tensors.size();
+    for (std::int32_t at = period_, skipped = 0; at >= 0 && ids.size() + skipped < all; ++skipped) {
+      if (at == period) {
+        std::sort(ids.begin(), ids.end());
+        ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+        return ids;
+      }
+      at = next(at);
+      for (std::int32_t i = first_action_[at]; i < first_action_[at + 1]; ++i)
+        ids.push_back(actions_[i].id);
     }
+    ids.resize(all);
+    std::iota(ids.begin(), ids.end(), 0);
+    return ids;
   }
 
   /// Orders whatever puts each tensor where the schedule has it in `period`.
-  void catch_up(const PlacementContext& context, std::int64_t period) {
-    const std::int64_t count = std::ssize(schedule_.gaps);
-    for (std::int64_t ahead = 1; ahead <= count; ++ahead) {
-      const PlannedGap& gap = schedule_.gaps[(context.compute_index + ahead) % count];
-      const std::int64_t now = period < gap.from ? period + schedule_.period_count : period;
+  void catch_up(const PlacementContext& context, std::int32_t period) {
+    std::vector<Candidate> tensors;
+    for (const TensorId id : unsettled(period)) {
+      const Candidate tensor = context.tensors->tensor(id);
+      if (tensor.next_use != kNever) tensors.push_back(tensor);
+    }
+    std::sort(tensors.begin(), tensors.end(),
+              [](const auto& a, const auto& b) { return a.next_use < b.next_use; });
+    for (const Candidate& tensor : tensors) {
+      const std::size_t index = tensor.next_use % schedule_.plans.size();
+      const Gap& gap = gaps_->gaps[index];
+      const GapPlan& plan = schedule_.plans[index];
+      const std::int32_t now = period < gap.from ? period + gaps_->period_count : period;
       if (now >= gap.to) continue;
-      const Candidate tensor = context.tensors->tensor(gap.id);
-      if (now >= gap.fetch_at) {
-        order(tensor, Move::Fetch);
-      } else if (!gap.kept) {
-        order(tensor, now >= gap.drop_at ? Move::Drop : Move::WriteBack);
+      if (now >= plan.fetch_at) {
+        if (!gap.dies) order(tensor, Move::Fetch);
+      } else if (!plan.kept()) {
+        order(tensor, now >= plan.drop_at ? Move::Drop : Move::WriteBack);
       }
     }
   }
 
   std::shared_ptr<const Trace> trace_;
   PlacementLimits limits_;
+  std::optional<detail::Gaps> gaps_;
+  /// Each period's room when the schedule was made.
+  std::vector<std::int64_t> room_;
   detail::Schedule schedule_;
+  bool provisional_ = false;
+  int shrinkings_ = 0;
   /// All actions by period, and where each period's share starts.
   std::vector<Action> actions_;
-  std::vector<std::int64_t> first_action_;
-  std::int64_t period_ = -1;
+  std::vector<std::int32_t> first_action_;
+  std::int32_t period_ = -1;
 
   Prefetch due_;
   std::vector<TensorId> drops_;
@@ -151,7 +260,7 @@ std::int64_t Auto::budget_bytes(const PlacementContext& context) {
 }
 
 Prefetch Auto::prefetch(const PlacementContext& /*context*/) {
-  return follower_->take_due();
+  return follower_->due();
 }
 
 std::vector<TensorId> Auto::evict(const EvictionRequest& request) {

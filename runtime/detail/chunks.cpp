@@ -13,9 +13,8 @@ constexpr std::int64_t kMostChunkBytes = std::int64_t{4} << 20;
 /// A tensor is small if this many fit in a chunk.
 constexpr std::int64_t kLeastMembers = 8;
 
-/// A chunk is a small part of the room that the tightest period has to spare, so that an op which
-/// fitted before still does when its tensors bring their chunks along.
-std::int64_t chunk_bytes_for(const Trace& trace, const PlacementLimits& limits) {
+/// The room that the tightest period has left beside what it pins.
+std::int64_t least_spare_bytes(const Trace& trace, const PlacementLimits& limits) {
   std::vector<std::int64_t> released(trace.uses.size() + 1);
   std::int64_t pinned = trace.fixed_bytes;
   std::int64_t spare = kNever;
@@ -25,12 +24,15 @@ std::int64_t chunk_bytes_for(const Trace& trace, const PlacementLimits& limits) 
     released[trace.uses[i].released_at] += bytes;
     spare = std::min(spare, limits.room_beside(trace.non_model_bytes[i]) - pinned);
   }
-  return std::min(kMostChunkBytes, spare / 8);
+  return spare;
 }
 
 /// Tensors share a chunk only if they are of one kind and all frozen or all written.
 std::vector<std::vector<TensorId>> choose_members(Engine& engine, const Trace& trace) {
-  const std::int64_t chunk_bytes = chunk_bytes_for(trace, engine.limits());
+  // A chunk is a small part of the spare room, so that an op which fitted before still does when
+  // its tensors bring their chunks along.
+  const std::int64_t chunk_bytes =
+      std::min(kMostChunkBytes, least_spare_bytes(trace, engine.limits()) / 8);
   std::vector<bool> written(trace.tensors.size());
   std::vector<bool> passed(trace.tensors.size());
   for (const TensorUse& use : trace.uses)
@@ -157,6 +159,8 @@ bool can_restore(Engine& engine, const TracedTensor& chunk) {
 
 void restore_chunks(Engine& engine) {
   const std::shared_ptr<const Trace> trace = engine.residency().list().trace();
+  // Chunks that were sized for a higher limit could keep an op from fitting.
+  if (least_spare_bytes(*trace, engine.limits()) < 0) return;
   try {
     for (const TracedTensor& chunk : trace->tensors) {
       if (can_restore(engine, chunk)) merge(engine, chunk.members);

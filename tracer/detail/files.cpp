@@ -45,7 +45,7 @@ void write_file(const fs::path& path, std::string_view content) {
   const fs::path target = fs::is_regular_file(path, error) ? fs::canonical(path, error) : path;
   const fs::path draft = special ? target : fs::path(text(target.string(), ".", getpid(), ".tmp"));
   std::ofstream file(draft, std::ios::binary);
-  file.write(content.data(), std::ssize(content));
+  file << content;
   file.close();
   error.assign(file ? 0 : errno, std::generic_category());
   if (file && !special) fs::rename(draft, target, error);
