@@ -9,6 +9,7 @@ from typing import NamedTuple
 from twinmem import _core
 from twinmem._core import Trace, TraceBuilder
 from twinmem._errors import InvalidArgumentError
+from twinmem._placement import PolicyLike
 
 __all__ = ["ReplayResult", "Timeline", "Trace", "TraceBuilder", "lower_bound_bytes", "replay"]
 
@@ -94,7 +95,7 @@ def _opened(trace: Trace | PathLike) -> Trace:
 
 def replay(
     trace: Trace | PathLike,
-    policy: PathLike | _core.PlacementPolicy = "auto",
+    policy: PolicyLike = "auto",
     *,
     memory_limit: Size | None = None,
     model_data_limit: Size | None = None,
