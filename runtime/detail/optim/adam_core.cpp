@@ -1,0 +1,489 @@
+#include <algorithm>
+
+#include <absl/container/flat_hash_set.h>
+#include <absl/strings/str_join.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <twinmem/runtime/detail/optim/adam_core.h>
+#include <twinmem/runtime/detail/optim/paths.h>
+#include <twinmem/runtime/detail/pins.h>
+#include <twinmem/runtime/detail/runtime_core.h>
+#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/log.h>
+
+namespace twinmem::detail {
+namespace {
+
+/// Smaller tensors move in chunks, and are not worth a job on the CPU.
+constexpr std::int64_t kLeastCpuElements = 1 << 18;
+
+const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.storage().unsafeGetStorageImpl();
+}
+
+}  // namespace
+
+/// Holds the Lock while the optimizer works. Its own uses are not reported back to it, and its ops
+/// are hidden from whatever modes the caller is in, since an update can run inside any other op.
+class AdamCore::Busy {
+ public:
+  explicit Busy(AdamCore& core) : core_(core), outer_(std::exchange(core.busy_, true)) {}
+  ~Busy() { core_.busy_ = outer_; }
+  Busy(const Busy&) = delete;
+  Busy& operator=(const Busy&) = delete;
+
+ private:
+  Lock lock_;
+  c10::InferenceMode ordinary_tensors_{false};
+  c10::NoGradGuard no_grad_;
+  c10::impl::ForceDispatchKeyGuard no_modes_{c10::default_included_set,
+                                             c10::default_excluded_set | c10::python_ks};
+  AdamCore& core_;
+  bool outer_;
+};
+
+/// `p.data`, and so pickling, copy a tensor without any op. They do clone its backend metadata,
+/// which is the chance to run the weight's update before its bytes are read through the copy.
+class AdamCore::CopyTrap final : public c10::BackendMeta {
+ public:
+  CopyTrap(std::weak_ptr<AdamCore> core, Member& member)
+      : core_(std::move(core)), member_(member) {}
+
+  [[nodiscard]] c10::intrusive_ptr<BackendMeta> clone(
+      const c10::intrusive_ptr<BackendMeta>& /*self*/) const override {
+    if (!Engine::any_deferred() || in_forked_child()) return nullptr;
+    try {
+      const Lock lock;
+      if (const auto core = core_.lock(); core && !core->busy_) core->run(member_);
+    } catch (const Error& error) {
+      rethrow_through_torch(error);
+    }
+    return nullptr;
+  }
+
+ private:
+  std::weak_ptr<AdamCore> core_;
+  Member& member_;
+};
+
+std::shared_ptr<AdamCore> AdamCore::create(optim::AdamOptions options) {
+  return {new AdamCore(std::move(options)), [](AdamCore* core) {
+            if (!in_forked_child()) Lock::run_when_idle([core] { delete core; });
+          }};
+}
+
+AdamCore::AdamCore(optim::AdamOptions options)
+    : options_(std::move(options)), control_(options_.loss_scale) {
+  cpu_kernels();
+}
+
+AdamCore::~AdamCore() {
+  Engine::deferred_count -= pending_count_;
+}
+
+AdamCore::Member& AdamCore::member_for(const at::Tensor& weight) {
+  if (!weight.defined()) fail<InvalidArgumentError>("twinmem's Adam was given an undefined tensor");
+  if (const auto found = by_weight_.find(weight.unsafeGetTensorImpl()); found != by_weight_.end()) {
+    return *found->second;
+  }
+  if (options_.accumulate_in_fp32 && weight.requires_grad() && weight.grad_dtype() != c10::kFloat) {
+    const at::Tensor earlier = std::exchange(weight.mutable_grad(), {});
+    weight.set_grad_dtype(c10::kFloat);
+    if (earlier.defined()) weight.mutable_grad() = earlier.to(c10::kFloat);
+  }
+  Member& member = members_.emplace_back(weight, std::ssize(members_), options_.moments_dtype);
+  by_weight_[weight.unsafeGetTensorImpl()] = &member;
+  return member;
+}
+
+void AdamCore::add(std::span<const at::Tensor> weights) {
+  const Lock lock;
+  for (const at::Tensor& weight : weights) member_for(weight);
+}
+
+void AdamCore::attach(RuntimeCore& runtime) {
+  const Lock lock;
+  std::int64_t extra_bytes = 0;
+  std::int64_t op_bytes = 0;
+  const Member* largest = nullptr;
+  for (const Member& member : members_) {
+    const at::Tensor& weight = member.weight();
+    if (!weight.requires_grad() ||
+        (member.engine() != nullptr && member.engine() != &runtime.engine()))
+      continue;
+    const std::int64_t gradient_bytes =
+        weight.numel() * (options_.accumulate_in_fp32 ? 4 : weight.element_size());
+    if (!weight.grad().defined()) extra_bytes += gradient_bytes;
+    extra_bytes += weight.numel() * member.state_bytes_per_element();
+    const std::int64_t bytes =
+        weight.numel() * weight.element_size() + gradient_bytes + kLeastStagingBytes;
+    if (bytes <= op_bytes) continue;
+    op_bytes = bytes;
+    largest = &member;
+  }
+  if (largest != nullptr) runtime.check_training(extra_bytes, op_bytes, largest->weight());
+  attached_ = runtime.engine().weak_from_this();
+  runtime.engine().defer(shared_from_this());
+}
+
+void AdamCore::watch(const at::Tensor& tensor, Member& member, Role role) {
+  auto& watchers = watchers_[storage_of(tensor)];
+  const auto same = [&](const Watcher& other) {
+    return other.member == &member && other.role == role;
+  };
+  if (std::none_of(watchers.begin(), watchers.end(), same)) watchers.push_back({&member, role});
+}
+
+void AdamCore::watch_state(Member& member) {
+  if (member.engine() == nullptr) return;
+  watch(member.values(), member, Role::Weight);
+  for (const at::Tensor& tensor : member.state()) {
+    if (tensor.defined()) watch(tensor, member, Role::State);
+  }
+}
+
+void AdamCore::bind(Member& member) {
+  member.bind(attached_.lock().get());
+  if (Engine* engine = member.engine()) engine->defer(shared_from_this());
+  watch_state(member);
+  control_.fit(member.weight().device(), std::ssize(members_));
+}
+
+void AdamCore::measure(Member& member, const at::Tensor& gradient) {
+  Pins pins;
+  pins.add(gradient, Access::Read);
+  pins.acquire();
+  member.measured.emplace();
+  control_.measure(member.index(), gradient.const_data_ptr(), gradient.numel(),
+                   format_of(gradient.scalar_type()));
+}
+
+void AdamCore::gradient_arrived(const at::Tensor& weight) {
+  const auto found = by_weight_.find(weight.unsafeGetTensorImpl());
+  if (found == by_weight_.end()) return;
+  Member& member = *found->second;
+  // The sum is measured while it is still on the device, once it is probably complete.
+  if (++member.arrivals < member.usual_arrivals) return;
+  const at::Tensor& gradient = weight.grad();
+  Block* block = block_of(gradient);
+  const bool usable_type =
+      gradient.scalar_type() == c10::kFloat || format_of(gradient.scalar_type()) != Format::Fp32;
+  if (block == nullptr || block->exposed || !usable_type ||
+      gradient.strides() != weight.strides() || !gradient.is_non_overlapping_and_dense()) {
+    return;
+  }
+  const Busy busy(*this);
+  control_.fit(weight.device(), std::ssize(members_));
+  measure(member, gradient);
+  member.measured = {gradient.storage().getWeakStorageImpl(), gradient._version()};
+  watch(gradient, member, Role::Gradient);
+  if (!member.for_cpu) return;
+  try {
+    const TensorId id = block->id();
+    engine_of(*block).transfers().replicate({&id, 1});
+  } catch (const HostMemoryError& error) {
+    log(LogLevel::Debug, "a write-back was put off: ", error.what());
+  }
+}
+
+std::vector<std::pair<AdamCore::Member*, PendingUpdate>> AdamCore::prepare_updates(
+    const std::vector<Group>& groups) {
+  std::vector<std::pair<Member*, PendingUpdate>> updates;
+  absl::flat_hash_set<const Member*> stepping;
+  for (const Group& group : groups) {
+    for (const at::Tensor& weight : group.weights) {
+      Member& member = member_for(weight);
+      if (!weight.grad().defined()) continue;
+      member.check();
+      if (stepping.insert(&member).second)
+        updates.emplace_back(&member, PendingUpdate{group.settings});
+    }
+  }
+  std::optional<c10::Device> device;
+  for (auto& [member, update] : updates) {
+    bind(*member);
+    if (std::exchange(device, control_.device()).value_or(control_.device()) != control_.device()) {
+      fail<InvalidArgumentError>("twinmem's Adam needs all parameters on one device, but ",
+                                 member->name(), " is on ", control_.device().str(),
+                                 ". Use an optimizer for each device");
+    }
+    update.gradient = member->gradient();
+    const auto& known = member->measured;
+    const bool current = known && known->storage &&
+                         known->storage->_unsafe_get_target() == storage_of(update.gradient) &&
+                         known->version == member->weight().grad()._version();
+    if (!current) measure(*member, update.gradient);
+  }
+  for (Member& member : members_) {
+    if (!member.measured || stepping.contains(&member)) continue;
+    control_.unmeasure(member.index());
+    member.measured.reset();
+  }
+  if (!device && !members_.empty())
+    control_.fit(members_.front().weight().device(), std::ssize(members_));
+  return updates;
+}
+
+void AdamCore::put_off(std::vector<std::pair<Member*, PendingUpdate>> updates) {
+  for (auto& [member, update] : updates) {
+    member->pending = std::move(update);
+    member->count_write();
+  }
+  pending_count_ += std::ssize(updates);
+  Engine::deferred_count += std::ssize(updates);
+  watchers_.clear();
+  for (Member& member : members_) {
+    member.measured.reset();
+    member.usual_arrivals = std::exchange(member.arrivals, 0);
+    watch_state(member);
+    if (!member.pending || member.engine() == nullptr) continue;
+    watch(member.pending->gradient, member, Role::Gradient);
+    member.weight().unsafeGetTensorImpl()->set_backend_meta(
+        c10::make_intrusive<CopyTrap>(weak_from_this(), member));
+  }
+}
+
+void AdamCore::start_cpu_share() {
+  std::vector<Member*> waiting;
+  Engine* engine = nullptr;
+  std::int64_t elements = 0;
+  std::int64_t link_bytes = 0;
+  for (Member& member : members_) {
+    member.for_cpu = false;
+    if (!member.pending || (engine != nullptr && member.engine() != engine)) continue;
+    engine = member.engine();
+    waiting.push_back(&member);
+    elements += member.values().numel();
+    link_bytes += member.values().numel() *
+                  (member.state_bytes_per_element() - member.values().element_size());
+  }
+  if (engine == nullptr) return;
+  // The verdict is on the current stream, which later uses must follow even if they are on another.
+  engine->backend().note_compute_access(nullptr, 0, false);
+  // The CPU takes the weights that are needed last, which gives it the whole forward to work in.
+  std::stable_sort(waiting.begin(), waiting.end(),
+                   [](const Member* a, const Member* b) { return a->needed_at < b->needed_at; });
+  const double share = cpu_share();
+  double left = share * static_cast<double>(elements);
+  for (auto member = waiting.rbegin(); member != waiting.rend(); ++member) {
+    const auto count = static_cast<double>((*member)->values().numel());
+    if (count / 2 > left) break;
+    (*member)->for_cpu = options_.cpu_share || count >= kLeastCpuElements;
+    left -= count;
+  }
+  std::erase_if(waiting, [](const Member* member) { return !member->for_cpu; });
+  if (!options_.cpu_share) tuner_.after_step(*engine, elements, link_bytes);
+  if (waiting.empty()) return;
+  try {
+    const at::Tensor& decided = control_.decided();
+    host_decided_ = engine->transfers().arena().allocate(decided.numel());
+    host_decided_->writer = engine->device().state()->streams().copy(
+        Stream::ToHost, host_decided_->data, decided.data_ptr(), decided.numel());
+    engine->accounts().count_move(Place::Host, TensorKind::Other, decided.numel());
+    for (Member* member : waiting) {
+      update_on_cpu(*member, *host_decided_, options_.seed);
+      to_reload_.push_back(member);
+      watch_state(*member);
+    }
+  } catch (const HostMemoryError& error) {
+    log(LogLevel::Info, "some updates stay on the device: ", error.what());
+  }
+}
+
+void AdamCore::step(const std::vector<Group>& groups, const at::Tensor& outer_scale) {
+  settle();
+  std::vector<std::pair<Member*, PendingUpdate>> updates;
+  at::Tensor squared_norm;
+  {
+    const Busy busy(*this);
+    updates = prepare_updates(groups);
+    squared_norm = control_.add_up();
+  }
+  // Without the Lock, since a collective may have to wait for threads that need it.
+  if (options_.sum_over_ranks) options_.sum_over_ranks(squared_norm);
+  {
+    const Busy busy(*this);
+    last_norm_ = control_.judge(options_.max_grad_norm.value_or(0),
+                                options_.loss_scale_growth_interval, outer_scale);
+    put_off(std::move(updates));
+  }
+  for (Member& member : members_) {
+    const Lock lock;
+    if (member.pending && member.unguarded()) run(member);
+  }
+  const Busy busy(*this);
+  start_cpu_share();
+}
+
+void AdamCore::run(Member& member) {
+  if (!member.pending) return;
+  const Busy busy(*this);
+  Engine* engine = member.engine();
+  if (engine != nullptr) engine->check_callable("an update that was put off");
+  if (member.pending->on_cpu) {
+    // All at once, so that each copy runs while the weights before it are in use.
+    for (const Member* next : std::exchange(to_reload_, {})) {
+      if (Block* block = block_of(next->values())) block->reload();
+    }
+    engine->device().state()->streams().wait(*member.pending->on_cpu, engine->accounts().stalls());
+  } else {
+    update_on_device(member, control_, options_.seed);
+    watch_state(member);
+  }
+  member.pending.reset();
+  member.needed_at = ++run_count_;
+  --Engine::deferred_count;
+  if (--pending_count_ > 0) return;
+  host_decided_.reset();
+  tuner_.after_updates();
+}
+
+void AdamCore::settle() {
+  // The Lock is given up in between, which is when a finished gradient is freed.
+  for (Member& member : members_) {
+    const Lock lock;
+    run(member);
+  }
+}
+
+void AdamCore::before_use(Engine& engine, std::span<const Request> requests) {
+  if (busy_) return;
+  for (const Request& request : requests) {
+    const bool write = request.access != Access::Read;
+    const Block* block = engine.transfers().block(request.id);
+    if ((!write && pending_count_ == 0) || block == nullptr) continue;
+    for (const c10::StorageImpl* storage : block->storages()) {
+      const auto found = watchers_.find(storage);
+      if (found == watchers_.end()) continue;
+      for (const auto [member, role] : absl::InlinedVector<Watcher, 1>(found->second)) {
+        if (role == Role::Gradient && !write) continue;
+        run(*member);
+        if (!write) continue;
+        const Busy busy(*this);
+        if (role == Role::Gradient && member->measured) member->measured.emplace();
+        if (role == Role::Weight) member->before_outside_write();
+      }
+    }
+  }
+}
+
+void AdamCore::forget(Engine& engine) {
+  const Busy busy(*this);
+  for (Member& member : members_) {
+    if (member.engine() != &engine) continue;
+    if (member.pending) {
+      if (member.pending->on_cpu)
+        engine.device().state()->streams().synchronize(*member.pending->on_cpu);
+      --pending_count_;
+      --Engine::deferred_count;
+    } else if (engine.runtime != nullptr && !engine.runtime->closed()) {
+      member.reconcile();
+    }
+    member.unbind();
+  }
+  to_reload_.clear();
+  if (pending_count_ == 0) host_decided_.reset();
+  tuner_ = {};
+}
+
+at::Tensor AdamCore::loss_scale() {
+  const Busy busy(*this);
+  if (!members_.empty()) control_.fit(members_.front().weight().device(), std::ssize(members_));
+  return control_.loss_scale();
+}
+
+at::Tensor AdamCore::last_norm() const {
+  const Lock lock;
+  return last_norm_;
+}
+
+double AdamCore::cpu_share() const {
+  const Lock lock;
+  return options_.cpu_share.value_or(tuner_.search().share());
+}
+
+bool AdamCore::tuning() const {
+  const Lock lock;
+  return !options_.cpu_share && !tuner_.search().finished();
+}
+
+optim::AdamState AdamCore::state(const at::Tensor& weight) {
+  const Busy busy(*this);
+  Member& member = member_for(weight);
+  run(member);
+  if (!member.state()[Slot::ExpAvg].defined()) return {};
+  const Block* block = block_of(member.values());
+  // Outside a step, a sharded parameter shows other memory than the share that is updated.
+  if ((block == nullptr || !block->aliases_announced) && member.values().numel() > 0 &&
+      member.state()[Slot::ExpAvg].sizes() == weight.sizes()) {
+    bind(member);
+  }
+  member.reconcile();
+  const auto alias = [&](Slot::Part part) {
+    const at::Tensor& tensor = member.state().at(part);
+    return tensor.defined() ? at::Tensor(tensor.variable_data()) : at::Tensor();
+  };
+  return {control_.step(member.index()), alias(Slot::ExpAvg), alias(Slot::ExpAvgSq),
+          alias(Slot::Extra)};
+}
+
+void AdamCore::make_state(const at::Tensor& weight) {
+  const Busy busy(*this);
+  Member& member = member_for(weight);
+  run(member);
+  bind(member);
+  member.reconcile();
+  member.make_state(Place::Device);
+  watch_state(member);
+}
+
+void AdamCore::load_state(const at::Tensor& weight, const optim::AdamState& state) {
+  const Busy busy(*this);
+  Member& member = member_for(weight);
+  const std::array given = {state.extra, state.exp_avg, state.exp_avg_sq};
+  if (state.exp_avg.defined() != state.exp_avg_sq.defined()) {
+    fail<InvalidArgumentError>("the state of ", member.name(),
+                               " needs both exp_avg and exp_avg_sq");
+  }
+  for (const at::Tensor& tensor : given) {
+    if (!tensor.defined() || tensor.sizes() == weight.sizes()) continue;
+    fail<InvalidArgumentError>("the state for ", member.name(), " has the shape [",
+                               absl::StrJoin(tensor.sizes(), ", "), "], not [",
+                               absl::StrJoin(weight.sizes(), ", "), "]");
+  }
+  run(member);
+  if (!state.exp_avg.defined()) {
+    member.drop_state();
+    if (control_.step(member.index()) != 0) control_.set_step(member.index(), 0);
+    return;
+  }
+  make_state(weight);
+  for (std::size_t part = 0; part < given.size(); ++part) {
+    const at::Tensor& own = member.state().at(part);
+    if (!own.defined()) continue;
+    // A stock optimizer has no extra part, and spoils one that passes through it by a cast.
+    if (part == Slot::Extra && (!state.extra.defined() || state.extra.dtype() != own.dtype())) {
+      own.zero_();
+    } else if (!own.is_set_to(given.at(part))) {
+      own.copy_(given.at(part));
+    }
+  }
+  control_.set_step(member.index(), state.step);
+}
+
+optim::AdamProgress AdamCore::progress() const {
+  const Lock lock;
+  const Verdict verdict = control_.read();
+  return {verdict.loss_scale, verdict.finite_steps, verdict.skipped_steps};
+}
+
+void AdamCore::load_progress(const optim::AdamProgress& progress) {
+  settle();
+  const Busy busy(*this);
+  control_.write({.skipped_steps = progress.skipped_steps,
+                  .finite_steps = progress.finite_steps,
+                  .loss_scale = static_cast<float>(progress.loss_scale)});
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/inlined_vector.h>
+
+#include <twinmem/runtime/adam.h>
+#include <twinmem/runtime/detail/optim/control.h>
+#include <twinmem/runtime/detail/optim/share_tuner.h>
+#include <twinmem/runtime/detail/optim/slot.h>
+
+namespace twinmem::detail {
+
+struct Group {
+  std::span<const at::Tensor> weights;
+  Hyperparameters settings;
+};
+
+/// Decides at each step on all updates, and runs each when its tensors are next needed. Exported
+/// for the Python binding alone.
+class TWINMEM_API AdamCore final : public DeferredWork,
+                                   public std::enable_shared_from_this<AdamCore> {
+ public:
+  /// It may be dropped from any thread.
+  static std::shared_ptr<AdamCore> create(optim::AdamOptions options);
+  ~AdamCore() override;
+
+  void add(std::span<const at::Tensor> weights);
+  /// Has `runtime` manage the weights that no runtime does. Throws if training will not fit.
+  void attach(RuntimeCore& runtime);
+  void set_sum_over_ranks(std::function<void(at::Tensor&)> sum) {
+    options_.sum_over_ranks = std::move(sum);
+  }
+
+  void step(const std::vector<Group>& groups, const at::Tensor& outer_scale);
+  void settle() override;
+
+  [[nodiscard]] at::Tensor loss_scale();
+  [[nodiscard]] at::Tensor last_norm() const;
+  [[nodiscard]] double cpu_share() const;
+  [[nodiscard]] bool tuning() const;
+  [[nodiscard]] optim::AdamState state(const at::Tensor& weight);
+  void make_state(const at::Tensor& weight);
+  void load_state(const at::Tensor& weight, const optim::AdamState& state);
+  [[nodiscard]] optim::AdamProgress progress() const;
+  void load_progress(const optim::AdamProgress& progress);
+
+ private:
+  struct Member : Slot {
+    using Slot::Slot;
+    /// The gradient whose norm is in the control. With no storage, a norm is there but is stale.
+    struct Measured {
+      std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;
+      std::int64_t version = 0;
+    };
+    std::optional<Measured> measured;
+    /// Gradients that backward has delivered since the last step, and in the step before.
+    std::int64_t arrivals = 0;
+    std::int64_t usual_arrivals = 0;
+    /// Rises in the order in which the last updates were needed.
+    std::int64_t needed_at = 0;
+    bool for_cpu = false;
+  };
+  enum class Role : std::uint8_t { Weight, State, Gradient };
+  struct Watcher {
+    Member* member;
+    Role role;
+  };
+  class Busy;
+  class CopyTrap;
+
+  explicit AdamCore(optim::AdamOptions options);
+  Member& member_for(const at::Tensor& weight);
+  void bind(Member& member);
+  void watch(const at::Tensor& tensor, Member& member, Role role);
+  void watch_state(Member& member);
+  void measure(Member& member, const at::Tensor& gradient);
+  std::vector<std::pair<Member*, PendingUpdate>> prepare_updates(const std::vector<Group>& groups);
+  void put_off(std::vector<std::pair<Member*, PendingUpdate>> updates);
+  void start_cpu_share();
+  void run(Member& member);
+
+  void before_use(Engine& engine, std::span<const Request> requests) override;
+  void gradient_arrived(const at::Tensor& weight) override;
+  void forget(Engine& engine) override;
+
+  optim::AdamOptions options_;
+  Control control_;
+  std::deque<Member> members_;
+  absl::flat_hash_map<const c10::TensorImpl*, Member*> by_weight_;
+  /// An entry that has outlived its storage can only cause work that was not needed yet.
+  absl::flat_hash_map<const c10::StorageImpl*, absl::InlinedVector<Watcher, 1>> watchers_;
+  std::weak_ptr<Engine> attached_;
+  at::Tensor last_norm_;
+
+  ShareTuner tuner_;
+  /// The control's decisions for the CPU stream, and the updates there whose weights have not yet
+  /// started back to the device.
+  HostArena::Lease host_decided_;
+  std::vector<Member*> to_reload_;
+
+  std::int64_t pending_count_ = 0;
+  std::int64_t run_count_ = 0;
+  bool busy_ = false;
+};
+
+}  // namespace twinmem::detail

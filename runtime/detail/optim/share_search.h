@@ -1,0 +1,35 @@
+#pragma once
+
+namespace twinmem::detail {
+
+/// One steady iteration, and the rates that were measured beside it.
+struct ShareSample {
+  double step_seconds = 0;
+  /// From the step until the compute stream had passed the last update.
+  double update_seconds = 0;
+  double stall_seconds = 0;
+  /// How long the link and the CPU would each take for all elements.
+  double link_seconds = 0;
+  double cpu_seconds = 0;
+};
+
+/// Finds the share of the elements that the CPU should update. The rates give a first guess, at
+/// which the CPU ends together with the link. The two compete for the host's memory, so a few
+/// steps to either side are then tried, and the fastest stays.
+class ShareSearch {
+ public:
+  [[nodiscard]] double share() const { return share_; }
+  [[nodiscard]] bool finished() const { return finished_; }
+  /// Takes a sample at `share()`, and moves on.
+  void record(const ShareSample& sample);
+
+ private:
+  double share_ = 0;
+  double best_share_ = 0;
+  double best_seconds_ = 0;
+  int trials_ = 0;
+  bool rising_ = true;
+  bool finished_ = false;
+};
+
+}  // namespace twinmem::detail
