@@ -1,0 +1,84 @@
+"""Trains one Llama shape with several systems, each in its own process, and prints a line for each."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import resource
+import time
+from pathlib import Path
+
+import contenders
+import shapes
+import torch
+from harness import Result, in_own_process, report, seconds_per_call
+
+#: The steps whose loss is reported, for comparing the systems.
+LOSS_STEPS = 3
+MOST_WARMUP_STEPS = 30
+
+
+def measure(system: str, options: argparse.Namespace) -> Result:
+    model = shapes.llama(options.shape)
+    count = sum(weight.numel() for weight in model.parameters())
+    batches = shapes.batches(options.micro_batches, options.tokens)
+    limit_bytes = options.limit_gib and int(options.limit_gib * 2**30)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    contender = contenders.by_name(system)(model, limit_bytes, options.micro_batches)
+    step = functools.partial(contender.step, batches)
+    losses = [step().item() for _ in range(LOSS_STEPS)]
+    setup_seconds = time.perf_counter() - start
+    warmup_steps = LOSS_STEPS
+    while warmup_steps < MOST_WARMUP_STEPS and contender.warming():
+        step()
+        warmup_steps += 1
+    torch.cuda.synchronize()
+    warmup_seconds = time.perf_counter() - start
+    torch.cuda.reset_peak_memory_stats()
+    retries = torch.cuda.memory_stats()["num_alloc_retries"]
+    # Work that a step defers is counted: the run starts with as much of it queued as it leaves.
+    seconds = seconds_per_call(step, options.steps)
+    result = {
+        "parameters": count,
+        "step_seconds": seconds,
+        "tokens_per_second": options.tokens * options.micro_batches / seconds,
+        "losses": losses,
+        "setup_seconds": setup_seconds,
+        "warmup_seconds": warmup_seconds,
+        "warmup_steps": warmup_steps,
+        "peak_device_bytes": torch.cuda.max_memory_reserved(),
+        "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "allocator_retries": torch.cuda.memory_stats()["num_alloc_retries"] - retries,
+    } | contender.details()
+    if options.profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            seconds_per_call(step, 3)
+        profiler.export_chrome_trace(
+            str(options.profile / f"{options.shape}-{system.replace(':', '-')}.json.gz")
+        )
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("systems", nargs="+", help=contenders.NAMES)
+    parser.add_argument("--shape", choices=shapes.SHAPES, default="3B")
+    parser.add_argument("--limit-gib", type=float, help="the cap on PyTorch's allocator")
+    parser.add_argument("--tokens", type=int, default=8192, help="in each micro-batch")
+    parser.add_argument("--micro-batches", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=5, help="to time")
+    parser.add_argument("--profile", type=Path, help="a folder for a timeline of three more steps")
+    options = parser.parse_args()
+    for system in options.systems:
+        contenders.by_name(system)
+    workload = {
+        key: getattr(options, key) for key in ("shape", "limit_gib", "tokens", "micro_batches")
+    }
+    for system in options.systems:
+        result = in_own_process(functools.partial(measure, system, options))
+        report("train", {"system": system} | workload | result)
+
+
+if __name__ == "__main__":
+    main()

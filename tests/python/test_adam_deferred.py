@@ -1,0 +1,315 @@
+"""Updates that are put off must be invisible, whatever reads or writes a tensor in the meantime."""
+
+import copy
+import gc
+import io
+
+import pytest
+import torch
+from support import (
+    TORCH_DEVICE,
+    assert_same_bits,
+    llama,
+    llama_loss,
+    mlp,
+    mlp_loss,
+    snapshot,
+    weight_bytes,
+)
+from torch import nn
+
+import twinmem
+from twinmem.optim import AdamW
+
+SHARES = [0.0, 0.5, 1.0]
+
+
+def train(model, optimizer, steps, loss_of=mlp_loss, backward_calls=(1,)):
+    torch.manual_seed(1)
+    for step in range(steps):
+        for _ in range(backward_calls[step % len(backward_calls)]):
+            loss_of(model).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def trained(device=None, steps=3, cpu_share=0.0, **limits):
+    """With a device, the last step's updates have not run yet."""
+    model = mlp().to(TORCH_DEVICE, torch.bfloat16)
+    runtime = device and twinmem.manage(model, device=device, **limits)
+    optimizer = AdamW(model.parameters(), lr=0.01, max_grad_norm=0.1, cpu_share=cpu_share)
+    train(model, optimizer, steps)
+    return model, optimizer, runtime
+
+
+@pytest.mark.parametrize("backward_calls", [(1,), (1, 3, 2, 5)])
+def test_a_llama_gets_the_same_bits_at_every_limit(device, backward_calls):
+    def result(limits, cpu_share):
+        model = llama().to(TORCH_DEVICE, torch.bfloat16)
+        model.gradient_checkpointing_enable()
+        optimizer = AdamW(model.parameters(), max_grad_norm=0.5, cpu_share=cpu_share)
+        if limits is None:
+            train(model, optimizer, 5, llama_loss, backward_calls)
+            return snapshot(model, optimizer)
+        with twinmem.manage(model, optimizer, device=device, **limits) as runtime:
+            train(model, optimizer, 5, llama_loss, backward_calls)
+            assert runtime.totals.peak_model_bytes <= limits.get(
+                "model_data_limit", 7.1 * weight_bytes(model)
+            )
+            assert (runtime.totals.evictions > 0) == bool(limits)
+            assert runtime.last_iteration.steady == (len(backward_calls) == 1)
+            return snapshot(model, optimizer)
+
+    expected = result(None, 0.0)
+    assert_same_bits(result({}, 0.0), expected)
+    for limit, cpu_share in [(1_500_000, 0.0), (1_500_000, 0.3), (400_000, 1.0), (50_000, 0.0)]:
+        assert_same_bits(result({"model_data_limit": limit}, cpu_share), expected)
+
+
+def test_step_moves_no_state_and_forward_does(device):
+    model, _, runtime = trained(device, policy="cpu")
+    with runtime:
+        before = runtime.totals.h2d_bytes_by_kind["optimizer_state"]
+        model[0](torch.ones(1, 64, dtype=torch.bfloat16, device=TORCH_DEVICE))
+        moved = runtime.totals.h2d_bytes_by_kind["optimizer_state"] - before
+        assert 5 * weight_bytes(model[0]) <= moved < 5 * weight_bytes(model) / 2
+
+
+def test_nothing_is_stored_twice(device):
+    model, optimizer, runtime = trained(device, steps=5, model_data_limit="200kB")
+    with runtime:
+        mlp_loss(model).backward()
+        optimizer.step()
+        count = sum(weight.numel() for weight in model.parameters())
+        assert (
+            14 * count
+            <= runtime.model_bytes("device") + runtime.model_bytes("host")
+            <= 14.5 * count
+        )
+
+
+def saved_and_loaded(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+READS = {
+    "op": lambda model: model[5][0].weight + 0,
+    "tolist": lambda model: torch.tensor(model[5][0].weight.tolist()),
+    "saved parameter": lambda model: saved_and_loaded(model[5][0].weight),
+    "saved view": lambda model: saved_and_loaded(model[5][0].weight[1:]),
+    "saved state dict": lambda model: saved_and_loaded(model.state_dict())["5.0.weight"],
+    "saved model": lambda model: saved_and_loaded(model)[5][0].weight,
+    "deep copy": lambda model: copy.deepcopy(model)[5][0].weight,
+    "dlpack": lambda model: torch.from_dlpack(model[5][0].weight.data).clone(),
+}
+
+
+@pytest.mark.parametrize("cpu_share", [0.0, 1.0])
+@pytest.mark.parametrize("read", READS)
+def test_a_read_after_step_sees_the_update(device, read, cpu_share):
+    expected = READS[read](trained()[0])
+    model, _, runtime = trained(device, cpu_share=cpu_share, model_data_limit="200kB")
+    with runtime:
+        assert torch.equal(READS[read](model), expected)
+
+
+def test_aliases_from_before_the_step_see_it(device):
+    results = []
+    for where in (None, device):
+        model, optimizer, runtime = trained(where)
+        aliases = {
+            "model": model.state_dict(),
+            "state": optimizer.state_dict()["state"][4]["exp_avg"],
+        }
+        train(model, optimizer, 1)
+        results.append(saved_and_loaded(aliases))
+    runtime.close()
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_updates_are_still_put_off_after_a_save(device):
+    model, optimizer, runtime = trained(device, policy="cpu")
+    with runtime:
+        saved_and_loaded((model.state_dict(), optimizer.state_dict()))
+        train(model, optimizer, 1)
+        assert runtime.cpu_gpu_move_volume == 0
+        optimizer.flush()
+        assert runtime.cpu_gpu_move_volume >= 7 * weight_bytes(model)
+
+
+def assign_data(weight, values):
+    weight.data = values
+
+
+@pytest.mark.parametrize("cpu_share", [0.0, 1.0])
+@pytest.mark.parametrize(
+    "write", [torch.Tensor.copy_, lambda w, values: w.data.copy_(values), assign_data]
+)
+def test_an_outside_write_reaches_the_master_of_the_elements_that_it_changes(
+    device, write, cpu_share
+):
+    plain, reference, _ = trained()
+    expected = reference.master_weight(plain[2][0].weight)
+    assert not torch.equal(expected, plain[2][0].weight.float())
+    values = plain[2][0].weight.detach().clone()
+    values[::2] = expected[::2] = 0
+    model, optimizer, runtime = trained(device, cpu_share=cpu_share, model_data_limit="100kB")
+    with runtime:
+        with torch.no_grad():
+            write(model[2][0].weight, values)
+        optimizer.param_groups[0]["lr"] = 0
+        train(model, optimizer, 1)
+        assert torch.equal(optimizer.master_weight(model[2][0].weight), expected)
+        assert torch.equal(
+            optimizer.master_weight(model[2][1].weight), reference.master_weight(plain[2][1].weight)
+        )
+
+
+def zero_in_place(model, optimizer):
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+
+
+def never_zero(model, optimizer):
+    optimizer.step()
+
+
+def step_twice(model, optimizer):
+    optimizer.step()
+    optimizer.step()
+    model.zero_grad()
+
+
+def edit_gradients(model, optimizer):
+    model[1][0].weight.grad.mul_(3)
+    model[2][0].weight.grad.data.mul_(5)
+    model[3][0].weight.grad = model[3][0].weight.grad.t()
+    model[4][0].weight.grad = None
+    nn.utils.clip_grad_value_(model.parameters(), 0.01)
+    optimizer.step()
+    model.zero_grad()
+
+
+def edit_state(model, optimizer):
+    optimizer.step()
+    model.zero_grad()
+    optimizer.state[model[1][0].weight]["exp_avg"].mul_(0.5)
+    optimizer.state[model[2][0].weight]["exp_avg"] = torch.zeros(64, 64)
+    del optimizer.state[model[3][0].weight]
+
+
+def change_lr_after_step(model, optimizer):
+    optimizer.step()
+    optimizer.param_groups[0]["lr"] *= 2
+    model.zero_grad()
+
+
+def evaluate_after_step(model, optimizer):
+    optimizer.step()
+    model.zero_grad()
+    with torch.inference_mode():
+        mlp_loss(model)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        zero_in_place,
+        never_zero,
+        step_twice,
+        edit_gradients,
+        edit_state,
+        change_lr_after_step,
+        evaluate_after_step,
+    ],
+)
+def test_a_habit_gives_the_bits_of_immediate_updates(device, habit):
+    def result(where, cpu_share=0.0):
+        model, optimizer, runtime = trained(
+            where, steps=0, cpu_share=cpu_share, model_data_limit="150kB"
+        )
+        for _ in range(4):
+            mlp_loss(model).backward()
+            habit(model, optimizer)
+        if runtime:
+            runtime.close()
+        return snapshot(model, optimizer)
+
+    expected = result(None)
+    for cpu_share in SHARES:
+        assert_same_bits(result(device, cpu_share), expected)
+
+
+def test_edited_state_is_taken_over():
+    model, optimizer, _ = trained()
+    optimizer.state[model[2][0].weight]["step"] = 10
+    del optimizer.state[model[3][0].weight]
+    train(model, optimizer, 1)
+    assert [optimizer.state[model[i][0].weight]["step"] for i in (1, 2, 3)] == [4, 11, 1]
+
+
+@pytest.mark.parametrize("cpu_share", SHARES)
+def test_training_goes_on_across_manage_and_close(device, cpu_share):
+    def result(managed):
+        model, optimizer, _ = trained(cpu_share=cpu_share)
+        for _ in range(2):
+            runtime = managed and twinmem.manage(
+                model, optimizer, device=device, model_data_limit="100kB"
+            )
+            train(model, optimizer, 3)
+            if runtime:
+                runtime.close()
+            train(model, optimizer, 1)
+        return snapshot(model, optimizer)
+
+    assert_same_bits(result(True), result(False))
+
+
+def test_a_new_group_and_channels_last_weights(device):
+    def result(managed):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3))
+        model.to(TORCH_DEVICE, torch.bfloat16, memory_format=torch.channels_last)
+        optimizer = AdamW(model[0].parameters())
+        runtime = managed and twinmem.manage(model, optimizer, device=device, policy="cpu")
+        images = torch.randn(2, 3, 8, 8).to(TORCH_DEVICE, torch.bfloat16)
+        train(model, optimizer, 2, lambda model: model(images).square().mean())
+        optimizer.add_param_group({"params": model[1].parameters(), "lr": 0.1})
+        train(model, optimizer, 2, lambda model: model(images).square().mean())
+        assert [optimizer.state[layer.weight]["step"] for layer in model] == [4, 2]
+        if runtime:
+            runtime.close()
+        return snapshot(model, optimizer)
+
+    assert_same_bits(result(True), result(False))
+
+
+def test_a_graph_from_before_the_step_is_refused_as_in_pytorch(device):
+    model, optimizer, runtime = trained(device)
+    with runtime:
+        loss = mlp_loss(model)
+        loss.backward(retain_graph=True)
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("cpu_share", [0.0, 1.0])
+def test_dropping_everything_with_updates_queued_frees_the_device(device, cpu_share):
+    trained(device)[2].close()
+    gc.collect()
+    before = device.allocated_bytes
+    trained(device, cpu_share=cpu_share, model_data_limit="200kB")
+    gc.collect()
+    assert device.allocated_bytes == before
+
+
+def test_a_limit_below_a_weight_and_its_gradient_is_refused(device):
+    model = mlp().bfloat16()
+    with pytest.raises(
+        twinmem.OutOfMemoryError, match=r"one op of the optimizer needs .* 0\.0\.weight"
+    ):
+        twinmem.manage(model, AdamW(model.parameters()), device=device, model_data_limit=12_000)
