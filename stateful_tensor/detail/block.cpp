@@ -158,6 +158,7 @@ void Block::before_cpu_work(bool write) {
   Streams& streams = home_.device->streams();
   streams.order(Stream::Cpu, host_->writer);
   if (write) streams.order(Stream::Cpu, host_->reader);
+  home_.device->backend().note_queued_cpu_access(host_->data, bytes_, write);
 }
 
 void Block::after_cpu_work(Fence done, bool write) {
@@ -166,7 +167,6 @@ void Block::after_cpu_work(Fence done, bool write) {
     device_outdated_ = true;
     if (std::exchange(device_visible_, false)) point_storages();
   }
-  home_.device->backend().note_queued_cpu_access(host_->data, bytes_, write);
 }
 
 void Block::reload() {

@@ -175,6 +175,8 @@ void EmulatedBackend::note_cpu_access(const void* data, std::int64_t bytes, bool
 }
 
 void EmulatedBackend::note_queued_cpu_access(const void* data, std::int64_t bytes, bool write) {
+  // The access is announced just before its work is queued, which follows the compute stream.
+  races_.learn(Stream::Cpu, races_.now(Stream::Compute));
   races_.access(Stream::Cpu, data, bytes, write);
 }
 

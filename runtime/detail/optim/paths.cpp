@@ -237,6 +237,7 @@ void update_on_cpu(Slot& slot, HostBuffer& decided, std::uint32_t seed) {
   for (const TensorId id : ids) engine.transfers().block(id)->before_cpu_work(id != gradient->id());
   Streams& streams = engine.device().state()->streams();
   streams.order(Stream::Cpu, decided.writer);
+  engine.backend().note_queued_cpu_access(decided.data, decided.bytes, false);
   decided.worker = streams.run_on_cpu(
       [&kernels = cpu_kernels(), job = job_for(slot, decided.data, seed, host_address)] {
         kernels.update(job);
@@ -244,7 +245,6 @@ void update_on_cpu(Slot& slot, HostBuffer& decided, std::uint32_t seed) {
   slot.pending->on_cpu = decided.worker;
   for (const TensorId id : ids)
     engine.transfers().block(id)->after_cpu_work(decided.worker, id != gradient->id());
-  engine.backend().note_queued_cpu_access(decided.data, decided.bytes, false);
 }
 
 }  // namespace twinmem::detail
