@@ -33,9 +33,9 @@ def train(model, optimizer, steps, loss_of=mlp_loss, backward_calls=(1,)):
         optimizer.zero_grad()
 
 
-def trained(device=None, steps=3, cpu_share=0.0, **limits):
+def trained(device=None, steps=3, cpu_share=0.0, width=64, **limits):
     """With a device, the last step's updates have not run yet."""
-    model = mlp().to(TORCH_DEVICE, torch.bfloat16)
+    model = mlp(width=width).to(TORCH_DEVICE, torch.bfloat16)
     runtime = device and twinmem.manage(model, device=device, **limits)
     optimizer = AdamW(model.parameters(), lr=0.01, max_grad_norm=0.1, cpu_share=cpu_share)
     train(model, optimizer, steps)
@@ -67,16 +67,16 @@ def test_a_llama_gets_the_same_bits_at_every_limit(device, backward_calls):
 
 
 def test_step_moves_no_state_and_forward_does(device):
-    model, _, runtime = trained(device, policy="cpu")
+    model, _, runtime = trained(device, width=600, policy="cpu")
     with runtime:
         before = runtime.totals.h2d_bytes_by_kind["optimizer_state"]
-        model[0](torch.ones(1, 64, dtype=torch.bfloat16, device=TORCH_DEVICE))
+        model[0](torch.ones(1, 600, dtype=torch.bfloat16, device=TORCH_DEVICE))
         moved = runtime.totals.h2d_bytes_by_kind["optimizer_state"] - before
         assert 5 * weight_bytes(model[0]) <= moved < 5 * weight_bytes(model) / 2
 
 
 def test_nothing_is_stored_twice(device):
-    model, optimizer, runtime = trained(device, steps=5, model_data_limit="200kB")
+    model, optimizer, runtime = trained(device, steps=5, width=256, model_data_limit="3MB")
     with runtime:
         mlp_loss(model).backward()
         optimizer.step()

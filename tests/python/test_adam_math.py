@@ -63,7 +63,7 @@ def test_masters_follow_the_stock_optimizer_in_fp32(device, dtype, ours, stock, 
             for stepper in (optimizer, reference, *schedulers):
                 stepper.step()
             torch.testing.assert_close(optimizer.last_grad_norm, norm, rtol=1e-5, atol=0)
-        assert runtime.totals.evictions > 0
+        assert runtime.totals.h2d_bytes_by_kind["optimizer_state"] > 0
         for weight, master in zip(model, masters, strict=True):
             torch.testing.assert_close(
                 optimizer.master_weight(weight), master.detach(), rtol=5e-6, atol=5e-6

@@ -209,10 +209,8 @@ std::vector<std::pair<AdamCore::Member*, PendingUpdate>> AdamCore::prepare_updat
                                  ". Use an optimizer for each device");
     }
     update.gradient = member->gradient();
-    const auto& known = member->measured;
-    const bool current = known && known->storage &&
-                         known->storage->_unsafe_get_target() == storage_of(update.gradient) &&
-                         known->version == member->weight().grad()._version();
+    const bool current = member->has_measured(storage_of(update.gradient)) &&
+                         member->measured->version == member->weight().grad()._version();
     if (!current) measure(*member, update.gradient);
   }
   for (Member& member : members_) {
@@ -357,12 +355,17 @@ void AdamCore::before_use(Engine& engine, std::span<const Request> requests) {
       const auto found = watchers_.find(storage);
       if (found == watchers_.end()) continue;
       for (const auto [member, role] : absl::InlinedVector<Watcher, 1>(found->second)) {
-        if (role == Role::Gradient && !write) continue;
+        if (role == Role::Gradient) {
+          // Gradients come and go, so the address may be another's by now.
+          if (write && member->has_measured(storage)) member->measured.emplace();
+          if (write && member->pending && storage_of(member->pending->gradient) == storage)
+            run(*member);
+          continue;
+        }
         run(*member);
-        if (!write) continue;
+        if (!write || role != Role::Weight) continue;
         const Busy busy(*this);
-        if (role == Role::Gradient && member->measured) member->measured.emplace();
-        if (role == Role::Weight) member->before_outside_write();
+        member->before_outside_write();
       }
     }
   }

@@ -59,6 +59,9 @@ class TWINMEM_API AdamCore final : public DeferredWork,
       std::int64_t version = 0;
     };
     std::optional<Measured> measured;
+    [[nodiscard]] bool has_measured(const c10::StorageImpl* gradient) const {
+      return measured && measured->storage && measured->storage->_unsafe_get_target() == gradient;
+    }
     /// Gradients that backward has delivered since the last step, and in the step before.
     std::int64_t arrivals = 0;
     std::int64_t usual_arrivals = 0;
