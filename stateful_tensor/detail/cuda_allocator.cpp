@@ -5,6 +5,7 @@
 #include <ATen/Context.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <torch/version.h>
 
 #include <twinmem/stateful_tensor/detail/cuda_allocator.h>
 
@@ -157,6 +158,41 @@ class GaugedAllocator final : public caching::CUDAAllocator {
     return inner_->setCheckpointPoolState(device, std::move(state));
   }
   std::string name() override { return inner_->name(); }
+#if TORCH_VERSION_MINOR >= 12
+  std::shared_ptr<c10::GatheredContext> getContextForPointer(const void* data) override {
+    return inner_->getContextForPointer(data);
+  }
+  void attachOomRejectionObserver(caching::OomRejectionObserver observer) override {
+    inner_->attachOomRejectionObserver(std::move(observer));
+  }
+#endif
+#if TORCH_VERSION_MINOR >= 13
+  c10::DataPtr allocateWithAddress(std::size_t bytes, void* address) override {
+    return inner_->allocateWithAddress(bytes, address);
+  }
+  void markCaptureBegin(DeviceIndex device) override { inner_->markCaptureBegin(device); }
+  void markCaptureEnd(DeviceIndex device) override { inner_->markCaptureEnd(device); }
+#endif
+#if TORCH_VERSION_MINOR >= 14
+  bool supportsUserMetadata() override { return inner_->supportsUserMetadata(); }
+  void annotateMemory(const void* data, const std::string& metadata) override {
+    inner_->annotateMemory(data, metadata);
+  }
+#endif
+#if TORCH_VERSION_MINOR >= 16
+  bool isCaptureContext(DeviceIndex device) override { return inner_->isCaptureContext(device); }
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* data) const override {
+    return inner_->allocation_stream_info(data);
+  }
+  void restoreExpandableSegment(
+      DeviceIndex device, cudaStream_t stream, MempoolId_t pool, bool small, std::size_t address,
+      std::size_t reserved_bytes, std::size_t segment_bytes,
+      caching::Expandable_Segments_Handle_Type handle_type,
+      const std::vector<std::pair<std::size_t, std::size_t>>& mapped) override {
+    inner_->restoreExpandableSegment(device, stream, pool, small, address, reserved_bytes,
+                                     segment_bytes, handle_type, mapped);
+  }
+#endif
 
  private:
   GaugedAllocator() {
