@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import os
 import resource
 import time
 from pathlib import Path
@@ -70,6 +71,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="to time")
     parser.add_argument("--profile", type=Path, help="a folder for a timeline of three more steps")
     options = parser.parse_args()
+    # twinmem turns this on by itself. It spares the others fragmentation under the cap.
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     for system in options.systems:
         contenders.by_name(system)
     workload = {

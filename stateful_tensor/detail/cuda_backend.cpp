@@ -22,10 +22,13 @@ namespace caching = c10::cuda::CUDACachingAllocator;
 using c10::cuda::CUDAGuard;
 
 /// The share of the cap left for fragmentation: at first, added after each steady iteration in
-/// which the allocator had to flush its cache, and at most.
+/// which the allocator flushed its cache too often, and at most.
 constexpr double kFirstSlack = 0.04;
-constexpr double kSlackStep = 0.015;
-constexpr double kMostSlack = 0.25;
+constexpr double kSlackStep = 0.01;
+constexpr double kMostSlack = 0.2;
+/// When activations take over the room of model data, the allocator has to remap it, however much
+/// slack there is. That costs less than the copies which more slack would bring.
+constexpr std::int64_t kUnavoidableFlushes = 2;
 /// The allocator maps memory in pieces of up to 20 MiB, whatever the cap.
 constexpr std::int64_t kLeastSlackBytes = std::int64_t{24} << 20;
 
@@ -90,15 +93,16 @@ class CudaBackend final : public Backend {
   std::int64_t measure_slack_bytes(bool steady) override {
     const auto stats = caching::getDeviceStats(index_);
     const std::int64_t cap = cap_bytes();
-    const bool retried = std::exchange(retries_, stats.num_alloc_retries) < stats.num_alloc_retries;
+    const std::int64_t flushes =
+        stats.num_alloc_retries - std::exchange(retries_, stats.num_alloc_retries);
     const bool new_cap = std::exchange(measured_cap_bytes_, cap) != cap;
     if (new_cap) slack_ = kFirstSlack;
-    if (steady && retried && !new_cap) {
+    if (steady && flushes > kUnavoidableFlushes && !new_cap) {
       slack_ = std::min(slack_ + kSlackStep, kMostSlack);
       log(LogLevel::Debug, "the allocator flushed its cache; the slack is now ", slack_,
           " of the cap");
     }
-    if (new_cap || retried) {
+    if (new_cap || flushes > 0) {
       // The context and other processes take a part of the card.
       const CUDAGuard guard(index_);
       std::size_t free = 0;

@@ -12,7 +12,10 @@ namespace {
 constexpr std::int64_t kSliceBytes = std::int64_t{32} << 20;
 /// A lane recycles the events of finished fences once it has this many.
 constexpr std::size_t kEventsBeforePolling = 64;
-constexpr std::size_t kRateSamples = 64;
+/// A lane times all of its first copies and then one in so many, and keeps the latest samples: the
+/// rate falls when both directions and the CPU are at work.
+constexpr std::ptrdiff_t kRateSamples = 64;
+constexpr std::int64_t kCopiesPerRateSample = 7;
 constexpr std::int64_t kLeastRateSampleBytes = 4096;
 
 }  // namespace
@@ -113,7 +116,16 @@ void Streams::order(Stream stream, Fence fence) {
 Fence Streams::copy(Stream stream, void* to, const void* from, std::int64_t bytes) {
   follow_compute(stream);
   Lane& own = lane(stream);
-  const bool sampled = own.rate_bytes.size() < kRateSamples && bytes >= kLeastRateSampleBytes;
+  if (std::ssize(own.rate_bytes) >= 2 * kRateSamples) {
+    own.rate_laps->collect(false);
+    auto& laps = own.rate_laps->lap_seconds();
+    const std::ptrdiff_t old = std::max<std::ptrdiff_t>(std::ssize(laps) - kRateSamples, 0);
+    laps.erase(laps.begin(), laps.begin() + old);
+    own.rate_bytes.erase(own.rate_bytes.begin(), own.rate_bytes.begin() + old);
+  }
+  const bool due = std::ssize(own.rate_bytes) < kRateSamples ||
+                   (own.passed + std::ssize(own.events)) % kCopiesPerRateSample == 0;
+  const bool sampled = due && bytes >= kLeastRateSampleBytes;
   if (sampled) own.rate_laps->start();
   try {
     for (std::int64_t offset = 0; offset < bytes; offset += kSliceBytes) {

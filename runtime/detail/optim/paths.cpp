@@ -6,6 +6,7 @@
 
 #include <twinmem/runtime/detail/optim/paths.h>
 #include <twinmem/runtime/detail/pins.h>
+#include <twinmem/stateful_tensor/detail/fail.h>
 #include <twinmem/stateful_tensor/detail/tensors.h>
 
 namespace twinmem::detail {
@@ -189,10 +190,11 @@ void update_in_slices(Slot& slot, Engine& engine, const Control& control, std::u
   pins.acquire();
   const bool made = !staging;
   if (made) {
-    staging =
-        engine.make_pinned("optimizer staging", TensorKind::Other,
-                           static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(elements)) *
-                               kStagingBytesPerElement);
+    const std::int64_t bytes = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(elements)) *
+                               kStagingBytesPerElement;
+    // A name for each size, since a trace knows one size for each name.
+    staging = engine.make_pinned(text("optimizer staging of ", bytes, " bytes"), TensorKind::Other,
+                                 bytes);
   }
   const absl::Cleanup unpin = [&] {
     if (made) engine.unpin(Block::of(*staging.unsafeGetStorageImpl())->id());
