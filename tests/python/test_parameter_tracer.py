@@ -4,6 +4,10 @@ import random
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import twinmem
 from support import (
     TORCH_DEVICE,
     assert_same_bits,
@@ -14,10 +18,6 @@ from support import (
     train,
     weight_bytes,
 )
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-
-import twinmem
 from twinmem import ParameterTracer, TrainingPhase
 
 
@@ -204,6 +204,7 @@ class Restless(nn.Module):
     def forward(self, batch, fail=False):
         assert batch["offset"].dtype == self.calls.dtype == torch.bfloat16
         self.calls = self.calls + random.random()
+        self.register_buffer("cache", batch["offset"])
         output = self.rest(self.table(batch["ids"]) + batch["offset"])
         if fail:
             raise ArithmeticError
@@ -241,6 +242,14 @@ def test_the_model_comes_back_bit_for_bit(device, end):
     assert torch._C._dispatch_tls_local_include_set() == keys
     model.rest(torch.randn(4, 6)).sum().backward()
     assert model.rest[2].weight.grad.dtype == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_is_traced(device):
+    model = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    before = snapshot(model)
+    assert trace(model, device, torch.randn(2, 4), dtype=None).model_data_list == [80, 32, 64, 160]
+    assert_same_bits(snapshot(model), before)
 
 
 def test_training_after_tracing_is_as_without(device):

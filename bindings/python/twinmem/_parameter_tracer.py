@@ -44,8 +44,11 @@ class _PythonState:
 
     def restore(self) -> None:
         for module, buffers in self._buffers:
-            module._buffers.clear()
-            module._buffers.update(buffers)
+            # A scripted module's table can only be read and assigned to.
+            for added in set(module._buffers.keys()) - buffers.keys():
+                del module._buffers[added]
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer
         for set_state, state in self._generators:
             set_state(state)
 
