@@ -93,6 +93,8 @@ class PythonPolicy final : public PlacementPolicy {
   std::invoke_result_t<Read, py::object> ask(const char* method, const PlacementContext& context,
                                              std::int64_t needed_bytes, Read read) {
     const py::gil_scoped_acquire gil;
+    // An adjustment can come while an exception is on its way out of an op.
+    const py::error_scope raised;
     const auto view = std::make_shared<View>(context, needed_bytes);
     const absl::Cleanup detach = [&] {
       if (view.use_count() > 1) view->detach();

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import TORCH_DEVICE, assert_same_bits, mlp, mlp_loss, snapshot, train, weight_bytes
 
 import twinmem
+from support import TORCH_DEVICE, assert_same_bits, mlp, mlp_loss, snapshot, train, weight_bytes
 from twinmem import Order, TensorState, policies
 
 ROOT = Path(__file__).parents[2]
@@ -130,8 +130,8 @@ def plain():
 
 
 class Erratic(twinmem.PlacementPolicy):
-    def __init__(self):
-        self.random = random.Random(0)
+    def __init__(self, seed=0):
+        self.random = random.Random(seed)
 
     def evict(self, request):
         return self.random.sample(request.candidates, len(request.candidates))
@@ -161,6 +161,21 @@ def test_a_checked_policy_trains_bit_for_bit(device, plain, plugin, policy):
         assert rt.last_iteration.evictions > 0
         assert rt.totals.peak_model_bytes <= limit
     assert_same_bits(snapshot(model, optimizer), plain)
+
+
+@pytest.mark.parametrize("cpu_share", [0, 0.5])
+def test_no_policy_changes_what_deferred_updates_compute(device, cpu_share):
+    def run(policy, limit):
+        model = mlp(4).bfloat16()
+        optimizer = twinmem.optim.AdamW(model.parameters(), cpu_share=cpu_share)
+        limit *= weight_bytes(model)
+        with twinmem.manage(model, optimizer, device, model_data_limit=limit, policy=policy):
+            train(model, optimizer, mlp_loss)
+        return snapshot(model, optimizer)
+
+    expected = run("cuda", 100)
+    for policy in ("const", "gemini", "lru", policies.Static(0.5, 0.5), *map(Erratic, range(4))):
+        assert_same_bits(run(policy, 4), expected)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -265,6 +280,32 @@ def test_a_call_back_into_the_manager_is_refused(device):
     assert loop.on_device() == "01"
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda rt, model: model[0][0].weight.sum(),
+        lambda rt, model: mlp_loss(model),
+        lambda rt, model: rt.use(model).__enter__(),
+        lambda rt, model: rt.end_iteration(),
+        lambda rt, model: rt.suspend(),
+        lambda rt, model: rt.close(),
+    ],
+    ids=["op", "forward", "use", "end_iteration", "suspend", "close"],
+)
+def test_a_call_back_into_the_runtime_is_refused_and_training_goes_on(device, plain, call):
+    model = mlp(4)
+    optimizer = torch.optim.AdamW(model.parameters())
+    policy = Scripted(lambda _: call(rt, model))
+    policy.budget_bytes = lambda _: 0
+    with twinmem.manage(model, optimizer, device, policy=policy) as rt:
+        with pytest.raises(twinmem.PolicyError, match="called back into its manager"):
+            mlp_loss(model)
+        assert rt.totals.evictions == 0
+        policy.answer = in_order
+        train(model, optimizer, mlp_loss)
+    assert_same_bits(snapshot(model, optimizer), plain)
+
+
 @pytest.mark.parametrize("error", [KeyError("lost"), KeyboardInterrupt()])
 def test_an_exception_in_backward_keeps_its_cause_and_training_goes_on(device, plain, error):
     def fail(_):
@@ -292,7 +333,7 @@ def test_the_conformance_suite_names_the_scenario_and_the_cause():
 
 
 def test_a_policy_on_a_backward_thread_does_not_deadlock(device):
-    """The policy needs the GIL under the manager's lock, while a holder of the GIL wants the lock."""
+    """The policy needs the GIL under the manager's lock, while the GIL's holder wants the lock."""
     inside, asking = threading.Event(), threading.Event()
 
     def evict(request):
