@@ -1,6 +1,6 @@
 #include <twinmem/stateful_tensor/detail/fail.h>
 
-#include "bind.h"
+#include "doctor.h"
 
 namespace twinmem::python {
 
@@ -60,5 +60,6 @@ PYBIND11_MODULE(_core, module) {
   bind_checkpoints(module);
   bind_sharding(module);
   bind_tools(module);
+  bind_doctor(module);
   module.def("format_bytes", &twinmem::format_bytes, "bytes"_a);
 }

@@ -1,0 +1,24 @@
+#include "doctor.h"
+
+#include <twinmem/runtime/detail/link_probe.h>
+
+namespace twinmem::python {
+
+void bind_doctor(py::module_& module) {
+  module.def("describe_machine", [] {
+    const detail::Machine machine = detail::describe_machine();
+    return py::dict("physical_host_bytes"_a = machine.physical_host_bytes,
+                    "available_host_bytes"_a = machine.available_host_bytes,
+                    "gpu_count"_a = machine.gpu_count);
+  });
+  module.def("measure_link", [](const Device& device, std::int64_t bytes) {
+    const detail::LinkRates rates = detail::measure_link(device, bytes);
+    return py::dict("pinned"_a = rates.pinned,
+                    "pin_bytes_per_second"_a = rates.pin_bytes_per_second,
+                    "h2d_bytes_per_second"_a = rates.h2d_bytes_per_second,
+                    "d2h_bytes_per_second"_a = rates.d2h_bytes_per_second,
+                    "both_bytes_per_second"_a = rates.both_bytes_per_second);
+  });
+}
+
+}  // namespace twinmem::python
