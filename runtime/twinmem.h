@@ -4,6 +4,7 @@
 #include <twinmem/placement/conformance.h>
 #include <twinmem/placement/policies.h>
 #include <twinmem/placement/replay.h>
+#include <twinmem/runtime/adam.h>
 #include <twinmem/runtime/parameter_tracer.h>
 #include <twinmem/runtime/runtime.h>
 #include <twinmem/runtime/stateful_tensor_manager.h>
