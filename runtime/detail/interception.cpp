@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <twinmem/runtime/detail/assignments.h>
 #include <twinmem/runtime/detail/collectives.h>
 #include <twinmem/runtime/detail/key.h>
 #include <twinmem/runtime/detail/op_table.h>
@@ -65,7 +66,10 @@ class Call {
       settle(arguments(stack));
     }
     op_.redispatchBoxed(below_, &stack);
-    if (info_.collective) hold_until_done(std::move(pins), results(stack));
+    if (info_.collective) {
+      hold_until_done(std::move(pins), results(stack));
+      return;
+    }
     if (info_.rebinds) {
       const Lock lock;
       if (block_of(stack.back().toTensor()) != nullptr) set_key(stack.back().toTensor(), true);
@@ -187,9 +191,9 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
     {
       const Lock lock;
       info = &op_info(op, scratch);
-      RuntimeCore::adopt_assigned();
+      adopt_assigned();
       if (info->precedes_assignment) {
-        RuntimeCore::expect_assignment(torch::jit::peek(*stack, 0, 2).toTensor());
+        expect_assignment(torch::jit::peek(*stack, 0, 2).toTensor());
       }
     }
     const auto run = [&] { Call(op, keys, *info).run(*stack); };

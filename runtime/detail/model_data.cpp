@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include <c10/core/CachingDeviceAllocator.h>
+
 #include <twinmem/runtime/detail/key.h>
 #include <twinmem/runtime/detail/model_data.h>
 #include <twinmem/runtime/detail/pins.h>
@@ -8,6 +10,9 @@
 
 namespace twinmem::detail {
 namespace {
+
+/// From this size on, PyTorch's CUDA allocator gives a tensor a segment that is worth releasing.
+constexpr std::int64_t kLeastSegmentBytes = std::int64_t{1} << 20;
 
 /// Sparse gradients and tensor subclasses have no plain storage to move, so they stay as they are.
 bool movable(const at::Tensor& tensor) {
@@ -196,7 +201,13 @@ void ModelData::take_weights(const std::vector<NamedTensor>& weights) {
       for (const NamedTensor* member : range.tensors) move_to_device(member->tensor);
       continue;
     }
+    const bool was_on_gpu = range.tensors[0]->tensor.is_cuda();
     take_copy(range, TensorKind::Weight);
+    // The next copy must not land in the fixed segment that this one has left.
+    if (was_on_gpu && range.bytes() >= kLeastSegmentBytes) {
+      auto* cache = dynamic_cast<c10::DeviceAllocator*>(engine_.backend().allocator());
+      if (cache != nullptr) cache->emptyCache();
+    }
     for (const NamedTensor* member : range.tensors) set_key(member->tensor, true);
   }
 }

@@ -42,6 +42,8 @@ class ModelData {
 
   /// The tensors that were taken and still exist.
   [[nodiscard]] std::vector<at::Tensor> tensors() const;
+  /// Drops the weak references to them, which stand in the way of `torch.utils.swap_tensors`.
+  void forget_tensors() { records_.clear(); }
   /// Where the weights were when they were taken.
   [[nodiscard]] c10::Device origin() const { return origin_; }
 

@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include <twinmem/runtime/detail/assignments.h>
 #include <twinmem/runtime/detail/autograd.h>
 #include <twinmem/runtime/detail/chunks.h>
 #include <twinmem/runtime/detail/collectives.h>
@@ -18,18 +19,6 @@ namespace {
 constexpr std::int64_t kMostPieceBytes = std::int64_t{512} << 20;
 
 thread_local RuntimeCore* adopter = nullptr;
-
-/// The managed tensor whose `.data` was last assigned. Using it needs the Lock.
-struct Assignment {
-  std::weak_ptr<RuntimeCore> core;
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
-  TensorKind kind;
-};
-
-std::optional<Assignment>& last_assignment() {
-  static auto* const assignment = new std::optional<Assignment>;
-  return *assignment;
-}
 
 }  // namespace
 
@@ -122,6 +111,9 @@ void RuntimeCore::take_weights(const std::vector<at::Tensor>& weights,
     if (weight.device() != engine_->backend().torch_device()) continue;
     if (!data_.holds(weight)) {
       std::string name = data_.name_of(weight);
+      const Block* block = block_of(weight);
+      // A part of another runtime's model, which stays there.
+      if (name.empty() && block != nullptr && block->owner() != engine_.get()) continue;
       if (name.empty() && name_at) name = name_at(i);
       data_.take(weight, name.empty() ? "a parameter outside the model" : name, TensorKind::Weight);
     }
@@ -208,30 +200,6 @@ void RuntimeCore::adopt_made(const at::Tensor& source, const at::Tensor& made, T
                 kind);
 }
 
-void RuntimeCore::expect_assignment(const at::Tensor& tensor) {
-  const Block* block = block_of(tensor);
-  if (block == nullptr || engine_of(*block).runtime == nullptr) return;
-  Engine& engine = engine_of(*block);
-  last_assignment().emplace(Assignment{engine.runtime->weak_from_this(),
-                                       decltype(Assignment::tensor)(tensor.getIntrusivePtr()),
-                                       engine.residency().entry(block->id()).kind});
-}
-
-void RuntimeCore::adopt_assigned() {
-  if (!last_assignment()) return;
-  const Assignment assignment = *std::exchange(last_assignment(), std::nullopt);
-  const auto core = assignment.core.lock();
-  auto alive = assignment.tensor.lock();
-  if (!core || core->closed_ || !alive) return;
-  const at::Tensor tensor(std::move(alive));
-  const std::string name = core->data_.name_of(tensor);
-  // Memory that others see too is left until its next use, since it may be taken back before that.
-  if (!name.empty() && tensor.device() == core->engine_->backend().torch_device() &&
-      tensor.has_storage() && block_of(tensor) == nullptr && tensor.storage().use_count() == 1) {
-    core->data_.take(tensor, name, assignment.kind);
-  }
-}
-
 std::int64_t RuntimeCore::piece_bytes() const {
   const Lock lock;
   // Several batches even without a limit, so that a policy which keeps little gets its way.
@@ -303,6 +271,8 @@ void RuntimeCore::abandon() {
   const Lock lock;
   if (std::exchange(closed_, true)) return;
   for (const at::Tensor& tensor : data_.tensors()) set_gradient_callback(tensor, nullptr);
+  data_.forget_tensors();
+  adopt_assigned();
   engine_->shut_down();
 }
 

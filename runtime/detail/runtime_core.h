@@ -64,10 +64,6 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   /// Whether this thread is in a step that adopts.
   static bool adopting();
   static void adopt_made(const at::Tensor& source, const at::Tensor& made, TensorKind kind);
-  /// PyTorch tells of an assignment to `.data` only beforehand, so the next op adopts the new
-  /// memory. That keeps `model.to(dtype)` within the limit. Both need the Lock.
-  static void expect_assignment(const at::Tensor& tensor);
-  static void adopt_assigned();
 
  private:
   void check_open(const char* operation) const;

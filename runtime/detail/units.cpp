@@ -5,6 +5,27 @@
 #include <twinmem/stateful_tensor/detail/lock.h>
 
 namespace twinmem::detail {
+namespace {
+
+std::uint32_t version_of(const at::Tensor& tensor) {
+  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
+/// A compiled block writes through raw pointers, and tells of it only by the version counter.
+void keep_raw_writes(const Units::Call& call) {
+  for (std::size_t i = 0; i < call.tensors.size(); ++i) {
+    if (version_of(call.tensors[i]) == call.versions[i]) continue;
+    Block* block = block_of(call.tensors[i]);
+    if (block == nullptr) continue;
+    Residency& residency = engine_of(*block).residency();
+    if (!residency.entry(block->id()).on_device || residency.entry(block->id()).dirty) continue;
+    block->prepare(true);
+    residency.mark_dirty(block->id());
+  }
+}
+
+}  // namespace
 
 std::shared_ptr<Pins> Units::pin(const std::vector<at::Tensor>& tensors) {
   auto pins = std::make_shared<Pins>();
@@ -54,10 +75,14 @@ std::shared_ptr<Units::Pass> Units::advance_pass() {
 Units::Call Units::enter(std::vector<at::Tensor> tensors) {
   advance_pass();
   auto pins = pin(tensors);
-  return {std::move(tensors), std::move(pins), device_.scope(), next_node_number()};
+  std::vector<std::uint32_t> versions(tensors.size());
+  std::transform(tensors.begin(), tensors.end(), versions.begin(), &version_of);
+  return {std::move(tensors), std::move(pins), device_.scope(), next_node_number(),
+          std::move(versions)};
 }
 
 void Units::leave(Call call, const std::vector<at::Tensor>& outputs, bool pin_backward) {
+  keep_raw_writes(call);
   call.pins.reset();
   call.device_scope.reset();
   if (!pin_backward) call.tensors.clear();

@@ -21,6 +21,8 @@ class Units final : public PinHolder, public std::enable_shared_from_this<Units>
     std::shared_ptr<Pins> pins;
     std::shared_ptr<void> device_scope;
     std::uint64_t first_node = 0;
+    /// The tensors' version counters at the start.
+    std::vector<std::uint32_t> versions;
   };
 
   explicit Units(Device device) : device_(std::move(device)) {}

@@ -28,7 +28,7 @@ from support import (
     snapshot,
     weight_bytes,
 )
-from twins import adamw, sgd
+from twins import adamw, deferred_adamw, sgd
 
 INDEX = "twinmem-checkpoint.json"
 
@@ -69,7 +69,7 @@ def convolutions():
 
 
 def convolution_loss(model):
-    return model(torch.randn(2, 8, 4, 4).to(TORCH_DEVICE)).square().mean()
+    return model(torch.randn(2, 8, 4, 4).to(model[0][0].weight)).square().mean()
 
 
 def sometimes_idle(model):
@@ -85,6 +85,9 @@ CASES = {
     "channels-last with dropout": (convolutions, convolution_loss, sgd),
     "idle layer": (mlp, sometimes_idle, adamw),
     "fused bf16": (lambda: mlp().bfloat16(), mlp_loss, stock("AdamW", fused=True)),
+    "deferred fp32": (mlp, sometimes_idle, deferred_adamw),
+    "deferred bf16": (lambda: llama(num_hidden_layers=2).bfloat16(), llama_loss, deferred_adamw),
+    "deferred fp16": (lambda: convolutions().half(), convolution_loss, deferred_adamw),
     "factored state": (mlp, mlp_loss, stock("Adafactor")),
     "state from the start": (mlp, mlp_loss, stock("Adagrad")),
     "scalar state": (mlp, mlp_loss, stock("NAdam", lr=torch.tensor(0.01))),
@@ -109,19 +112,40 @@ def test_ten_steps_equal_five_and_five_under_another_limit(device, tmp_path, cas
             assert not share or rt.totals.peak_model_bytes <= weight_bytes(model) * share
 
 
-def test_state_goes_by_name_and_state_that_was_not_saved_is_dropped(device, tmp_path):
-    with managed(device) as (model, optimizer, rt):
-        steps(model[:-1], optimizer)
+@pytest.mark.parametrize("optimizer", [adamw, deferred_adamw])
+def test_state_goes_by_name_and_state_that_was_not_saved_is_dropped(device, tmp_path, optimizer):
+    with managed(device, optimizer=optimizer) as (model, first, rt):
+        steps(model[:-1], first)
         rt.save(tmp_path)
-        expected = snapshot(model, optimizer)
+        expected = snapshot(model, first)
 
     def backwards(model):
-        return torch.optim.AdamW(list(model.parameters())[::-1])
+        return type(first)(list(model.parameters())[::-1])
 
     with managed(device, optimizer=backwards, share=0.5) as (model, optimizer, rt):
         steps(model, optimizer, 3)
         rt.load(tmp_path)
         assert_same_bits(snapshot(model, optimizer), expected)
+
+
+def test_the_loss_scale_resumes(device, tmp_path):
+    def scaling(model):
+        return twinmem.optim.AdamW(model.parameters(), loss_scale="dynamic")
+
+    with managed(device, optimizer=scaling) as (model, optimizer, rt):
+        steps(model, optimizer, 2, lambda model: mlp_loss(model) * float("inf"))
+        rt.save(tmp_path)
+    with managed(device, optimizer=scaling) as (_, optimizer, rt):
+        rt.load(tmp_path)
+        assert (optimizer.loss_scale, optimizer.skipped_steps) == (65536 / 4, 2)
+
+
+def test_weights_alone_replace_the_masters_too(device, tmp_path):
+    with managed(device, lambda: mlp().bfloat16(), deferred_adamw, 0.5) as (model, optimizer, rt):
+        save_file({n: torch.zeros(t.shape) for n, t in model.state_dict().items()}, tmp_path / "0")
+        steps(model, optimizer)
+        rt.load(tmp_path / "0")
+        assert not any(optimizer.master_weight(block[0].weight).any() for block in model)
 
 
 def test_saving_moves_nothing_to_the_device_and_keeps_the_trace(device, tmp_path):

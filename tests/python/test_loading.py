@@ -1,6 +1,7 @@
 """Models built on the meta device get their values straight in managed memory."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -142,15 +143,16 @@ def test_bad_sources_are_named(device, file, tmp_path):
 
 
 PEAK = """
-import json, re, sys, torch, twinmem
+import gc, json, re, sys, torch, twinmem
 def resident(key):
     return 1024 * int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 def on_meta(width, **options):
     model = torch.nn.Sequential(*(torch.nn.Linear(width, width, device="meta") for _ in range(40)))
-    return twinmem.manage(model, device=sys.argv[2], model_data_limit=4 * width * width + 4096, **options)
+    most = 4 * width * width + 4096
+    return twinmem.manage(model, device=sys.argv[2], model_data_limit=most, **options)
 def round_trip(width):
-    with on_meta(width, init=True) as rt:
-        rt.save(sys.argv[1])
+    on_meta(width, init=True).save(sys.argv[1])
+    gc.collect()
     with on_meta(width, weights=sys.argv[1]) as rt:
         return rt.model_bytes("host")
 round_trip(64)
@@ -162,6 +164,9 @@ print(json.dumps([resident("VmHWM") - before, held]))
 
 def test_host_memory_stays_within_a_tenth_of_the_model_data(tmp_path):
     script = [sys.executable, "-c", PEAK, tmp_path, DEVICE]
-    peak, held = json.loads(subprocess.run(script, check=True, stdout=subprocess.PIPE).stdout)
+    # The emulated device's memory comes from malloc, which would otherwise keep what is evicted.
+    settings = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    peak, held = json.loads(subprocess.check_output(script, env=settings))
+    print(f"peak {peak}, model data {held}")
     assert held == 40 * 1025 * 1026 * 4
     assert peak <= 1.1 * held

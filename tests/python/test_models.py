@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from support import ON_GPU, TORCH_DEVICE, WIDTH, llama, llama_loss, mlp, mlp_loss, train
-from twins import assert_like_plain, at_three_limits, plain_outcome, sgd
+from twins import assert_like_plain, at_each_limit, plain_outcome, sgd
 
 VOCABULARY = 64
 TEXT = {
@@ -209,7 +209,7 @@ def checkpointed(model, reentrant):
     return model
 
 
-@at_three_limits
+@at_each_limit
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_lora(device, limit, reentrant):
     from peft import LoraConfig, get_peft_model

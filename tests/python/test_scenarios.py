@@ -23,21 +23,14 @@ from support import (
     train,
     weight_bytes,
 )
-from twins import assert_like_plain, at_three_limits, evict_all, sgd
+from twins import assert_like_plain, at_each_limit, evict_all, sgd, steps
 
 
 def batch(rows=8):
     return torch.randn(rows, WIDTH).to(TORCH_DEVICE)
 
 
-def steps(model, optimizer, count=2, loss_of=mlp_loss):
-    for _ in range(count):
-        optimizer.zero_grad()
-        loss_of(model).backward()
-        optimizer.step()
-
-
-@at_three_limits
+@at_each_limit
 class TestAccumulation:
     @pytest.mark.parametrize("set_to_none", [True, False])
     def test_backward_always_adds(self, device, limit, set_to_none):
@@ -70,7 +63,7 @@ class TestAccumulation:
         assert_like_plain(device, run, limit)
 
 
-@at_three_limits
+@at_each_limit
 class TestWrites:
     def test_weights_loaded_after_the_optimizer_was_built(self, device, limit):
         def run(model, optimizer, _):
@@ -99,7 +92,7 @@ class TestWrites:
         assert_like_plain(device, run, limit)
 
 
-@at_three_limits
+@at_each_limit
 class TestRaces:
     @pytest.fixture(autouse=True)
     def _delays(self, device):
@@ -137,7 +130,7 @@ class TestRaces:
         assert_like_plain(device, run, limit)
 
 
-@at_three_limits
+@at_each_limit
 class TestNoStandIns:
     def test_an_evicted_tensor_is_itself(self, device, limit):
         def run(model, optimizer, _):
@@ -195,7 +188,7 @@ def saved_and_loaded(value):
     return torch.load(file, weights_only=False)
 
 
-@at_three_limits
+@at_each_limit
 class TestTheMathsStays:
     def test_an_expert_used_every_third_step(self, device, limit):
         def run(model, optimizer, _):
@@ -268,7 +261,7 @@ class TestTheMathsStays:
         assert_like_plain(device, run, limit, optimizer=sgd)
 
 
-@at_three_limits
+@at_each_limit
 class TestAnyOrder:
     def test_random_branches(self, device, limit):
         def run(model, optimizer, _):
@@ -367,7 +360,7 @@ def squared_output(model):
     return model(batch()).square().mean()
 
 
-@at_three_limits
+@at_each_limit
 class TestHiddenUses:
     def test_the_head_used_outside_forward(self, device, limit):
         def loss_of(model):
@@ -423,7 +416,7 @@ def test_frozen_weights_are_never_written_back(device):
         assert rt.totals.d2h_bytes_by_kind["weight"] <= 4 * trained_bytes
 
 
-@at_three_limits
+@at_each_limit
 class TestItFitsTheLoop:
     def test_schedulers_and_parameter_groups(self, device, limit, recwarn):
         def groups(model):

@@ -5,7 +5,7 @@ import torch
 
 import twinmem
 from support import ON_GPU, assert_same_bits, llama, llama_loss, snapshot, weight_bytes
-from twins import adamw
+from twins import adamw, deferred_adamw
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +68,7 @@ def results(trainer):
         {},
         {"bf16": True, "gradient_checkpointing": True, "load_best_model_at_end": True},
         {"optim": "adafactor"},
+        {"optimizer": deferred_adamw},
         pytest.param({"fp16": True}, marks=pytest.mark.gpu),
     ],
     ids=lambda changes: "-".join(changes) or "defaults",
@@ -103,10 +104,15 @@ def test_trainer_takes_a_model_that_is_managed_already(device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("precision", "late"),
-    [("no", False), ("bf16", True), pytest.param("fp16", False, marks=pytest.mark.gpu)],
+    ("precision", "late", "make_optimizer"),
+    [
+        ("no", False, adamw),
+        ("bf16", True, adamw),
+        ("no", False, deferred_adamw),
+        pytest.param("fp16", False, adamw, marks=pytest.mark.gpu),
+    ],
 )
-def test_an_accelerate_loop(device, tmp_path, precision, late):
+def test_an_accelerate_loop(device, tmp_path, precision, late, make_optimizer):
     from accelerate import Accelerator
 
     def run(manage):
@@ -114,7 +120,7 @@ def test_an_accelerate_loop(device, tmp_path, precision, late):
             cpu=not ON_GPU, mixed_precision=precision, gradient_accumulation_steps=2
         )
         model = small_llama()
-        optimizer = adamw(model)
+        optimizer = make_optimizer(model)
         rt = manage and manage(model, None if late else optimizer)
         model, optimizer = accelerator.prepare(model, optimizer)
         if rt:

@@ -7,13 +7,17 @@ import pytest
 import torch
 
 import twinmem
-from support import TORCH_DEVICE, assert_same_bits, mlp, snapshot, weight_bytes
+from support import TORCH_DEVICE, assert_same_bits, mlp, mlp_loss, snapshot, weight_bytes
 
-at_three_limits = pytest.mark.parametrize("limit", ["all", "half", "least"])
+at_each_limit = pytest.mark.parametrize("limit", ["all", "half", "least", "deferred"])
 
 
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=1e-2)
+
+
+def deferred_adamw(model):
+    return twinmem.optim.AdamW(model.parameters(), lr=1e-2, max_grad_norm=0.5)
 
 
 def sgd(model):
@@ -50,8 +54,11 @@ def assert_like_plain(device, run, limit="half", build=mlp, optimizer=adamw, **o
     """`run(model, optimizer, runtime)` must leave the same bits as in plain PyTorch.
 
     "half" is half of the weights. "least" is the lowest limit that works, which is found by doing
-    what each refusal says. Returns the closed runtime.
+    what each refusal says. "deferred" is half too, with twinmem's AdamW in place of `adamw` or
+    `sgd`. Returns the closed runtime.
     """
+    if limit == "deferred":
+        limit, optimizer = "half", deferred_adamw if optimizer in (adamw, sgd) else optimizer
     expected = plain_outcome(run, build, optimizer)
     most = None
     while True:
@@ -79,3 +86,20 @@ def evict_all(model):
     for _ in range(2):
         for weight in model.parameters():
             weight.detach().sum()
+
+
+def steps(model, optimizer, count=2, loss_of=mlp_loss):
+    for _ in range(count):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        optimizer.step()
+
+
+@contextlib.contextmanager
+def evicted_model(device):
+    """A model that has trained under a limit of half its weights, its optimizer and its runtime."""
+    model = mlp()
+    optimizer = adamw(model)
+    with twinmem.manage(model, optimizer, device, model_data_limit=weight_bytes(model) // 2) as rt:
+        steps(model, optimizer)
+        yield model, optimizer, rt

@@ -18,7 +18,7 @@ from twinmem._loading import Filler, Initialiser
 from twinmem._placement import PolicyLike
 from twinmem._stepping import ManagedStep, is_managed_step
 from twinmem._traces import PathLike, TraceMethods
-from twinmem._units import hook_units, tensors_in
+from twinmem._units import Reminder, hook_units, structure_of, tensors_in
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -46,8 +46,10 @@ class Runtime(TraceMethods, CheckpointMethods):
         self._core = core
         self._model = model
         self._units = hook_units(core, model, self)
+        self._structure = structure_of(model)
         self._steps: list[Step] = []
         self._stepped: set[Step] = set()
+        self._reminder = Reminder(model)
         _open_runtimes.add(self)
 
     def manage_optimizer(self, optimizer: Optimizer) -> None:
@@ -59,6 +61,8 @@ class Runtime(TraceMethods, CheckpointMethods):
         optimizer = _unwrapped(optimizer)
         if any(step.optimizer is optimizer for step in self._steps):
             return
+        self._reminder.cancel()
+        self._follow_structure()
         if hasattr(optimizer, "_twinmem_attach"):
             self._steps.append(optimizer._twinmem_attach(self._core, self._after_step))
         else:
@@ -84,7 +88,23 @@ class Runtime(TraceMethods, CheckpointMethods):
         self._stepped.clear()
         for unit in self._units:
             unit.forget_calls()
+        self._reminder.cancel()
         self._core.end_iteration()
+        last = self.last_iteration
+        if last is not None and not last.steady:
+            self._follow_structure()
+
+    def _follow_structure(self) -> None:
+        """Takes in modules and parameters that the model has gained, such as adapters."""
+        structure = structure_of(self._model)
+        if structure == self._structure or self.closed:
+            return
+        named = dict(self._model.named_parameters())
+        self._core.take_weights(list(named.values()), list(named))
+        while self._units:
+            self._units.pop().remove()
+        self._units = hook_units(self._core, self._model, self)
+        self._structure = structure
 
     @contextlib.contextmanager
     def use(
@@ -120,6 +140,7 @@ class Runtime(TraceMethods, CheckpointMethods):
                 if tensor.device == self.device:
                     tensor.data = tensor.data.to(managed.device)
         _open_runtimes.discard(self)
+        self._reminder.cancel()
         while self._units:
             self._units.pop().remove()
         while self._steps:

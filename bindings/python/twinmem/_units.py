@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -28,8 +30,9 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
         yield from tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
 
 
-def _ignore(*_: object) -> None:
-    pass
+def _keys(module: nn.Module) -> tuple[str, ...]:
+    """A scripted module has no dict of Parameters, and runs nothing but PyTorch ops."""
+    return () if isinstance(module, torch.jit.ScriptModule) else tuple(module._parameters)
 
 
 class _Hook:
@@ -42,8 +45,9 @@ class _Hook:
     def __call__(self, _module: nn.Module, *arguments: object) -> None:
         self._method(*arguments)
 
-    def __reduce__(self) -> tuple[type[_Hook], tuple[Callable[..., None]]]:
-        return _Hook, (_ignore,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A function that takes anything and returns None, and that unpickles without twinmem.
+        return getattr, (contextlib.nullcontext(), "__exit__")
 
 
 class _Calls(threading.local):
@@ -61,7 +65,7 @@ class Unit:
         # The model's hooks keep the runtime alive, whether or not the user keeps it.
         self._runtime = runtime
         owners = module.named_modules(prefix=name) if whole else [(name, module)]
-        slots = [(prefix, owner, key) for prefix, owner in owners for key in owner._parameters]
+        slots = [(prefix, owner, key) for prefix, owner in owners for key in _keys(owner)]
         # Parameters are looked up at each call, since an assignment can replace them.
         self._slots = [(owner._parameters, key) for _, owner, key in slots]
         self._names = [f"{prefix}.{key}" if prefix else key for prefix, _, key in slots]
@@ -80,9 +84,10 @@ class Unit:
             (owned.get(key), name)
             for (owned, key), name in zip(self._slots, self._names, strict=True)
         ]
-        weights = [weight for weight, _ in found if weight is not None]
-        self._core.take_weights(weights, [name for weight, name in found if weight is not None])
-        calls[-1] = self._core.enter_unit(weights)
+        # `functional_call` lends a module other tensors, which stay the caller's.
+        own = [(weight, name) for weight, name in found if isinstance(weight, nn.Parameter)]
+        self._core.take_weights([weight for weight, _ in own], [name for _, name in own])
+        calls[-1] = self._core.enter_unit([weight for weight, _ in found if weight is not None])
 
     def _leave(self, _inputs: object, output: Any) -> None:
         call = self._calls.open.pop() if self._calls.open else None
@@ -98,6 +103,38 @@ class Unit:
         self.forget_calls()
         for handle in self._handles:
             handle.remove()
+
+
+class Reminder:
+    """Warns once if the weights change between forwards again and again, until it is cancelled."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad][-1:]
+        self._versions: set[int] = set()
+        self._handles = []
+        if not isinstance(model, torch.jit.ScriptModule):
+            self._handles.append(model.register_forward_pre_hook(_Hook(self._check)))
+
+    def _check(self, _inputs: object) -> None:
+        self._versions.update(w._version for w in self._weights if not w.is_inference())
+        if len(self._versions) > 4:
+            self.cancel()
+            warnings.warn(
+                "the model is being trained, but twinmem has no optimizer and no iteration has "
+                "ended, so optimizer state stays on the device and nothing is fetched ahead. Call "
+                "rt.manage_optimizer(optimizer), or use twinmem.managed_trainer",
+                stacklevel=1,
+            )
+
+    def cancel(self) -> None:
+        self._weights.clear()
+        while self._handles:
+            self._handles.pop().remove()
+
+
+def structure_of(model: nn.Module) -> list[tuple[nn.Module, tuple[str, ...]]]:
+    """What the units depend on."""
+    return [(module, _keys(module)) for module in model.modules()]
 
 
 def hook_units(core: _core.Runtime, model: nn.Module, runtime: object) -> list[Unit]:
