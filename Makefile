@@ -39,7 +39,8 @@ package: setup ## Build twinmem and install it into .venv
 	$(python) -m pip install --force-reinstall $(package_options) .
 
 demo: package ## Train a small model under a limit, and compare it with plain PyTorch
-	$(python) docs/examples/finetune.py --model small --model-data-limit 64MiB --steps 40 --compare
+	OMP_WAIT_POLICY=passive $(python) docs/examples/finetune.py --model small --steps 40 \
+		--model-data-limit 64MiB --optimizer torch --compare
 
 test: package ## Run the C++ and the Python tests
 	cmake --build build/release

@@ -1,7 +1,7 @@
 """Fine-tunes a causal language model whose model data need not fit on the GPU.
 
 python finetune.py --model distilbert/distilgpt2 --text book.txt --model-data-limit 800MB
-python finetune.py --model small --model-data-limit 64MiB --compare
+python finetune.py --model small --model-data-limit 64MiB --optimizer torch --compare
 """
 
 from __future__ import annotations
@@ -64,13 +64,18 @@ def parse_options() -> argparse.Namespace:
     add("--batch", type=positive, default=2, help="sequences in a step")
     add("--length", type=positive, default=128, help="tokens in a sequence")
     add("--lr", type=float, help="default: 1e-3 for a built-in shape, else 5e-5")
-    add("--dtype", choices=["float32", "bfloat16"], default="float32")
+    add("--optimizer", choices=["twinmem", "torch"], default="twinmem", help="whose AdamW")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        help="default: bfloat16 with twinmem's AdamW on a GPU, else float32",
+    )
     add("--checkpointing", action="store_true", help="recompute activations in backward")
     add("--device", default="auto", help="cuda, cuda:N or emulated (default: a GPU if present)")
     add("--memory-limit", help="for all device memory, such as 22GiB or 90%%")
     add("--model-data-limit", help="for weights, gradients and optimizer state on the device")
     add("--policy", default="auto", help="the placement policy")
-    add("--compare", action="store_true", help="train again without twinmem, and compare the bits")
+    add("--compare", action="store_true", help="train again unmanaged, and compare the bits")
     options = parser.parse_args()
     if options.length < 2:
         parser.error("--length must be 2 or more, so that there is a next token to predict")
@@ -135,19 +140,25 @@ def train(
     runtime: twinmem.Runtime | None = None,
 ) -> list[float]:
     """An ordinary loop. It needs the runtime only to hand over the optimizer and for figures."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
+    stock = options.optimizer == "torch"
+    optimizer = (
+        torch.optim.AdamW(model.parameters(), lr=options.lr)
+        if stock
+        else twinmem.optim.AdamW(model.parameters(), lr=options.lr, max_grad_norm=1.0)
+    )
     if runtime:
         runtime.manage_optimizer(optimizer)
     windows = tokens.unfold(0, options.length, 1)
     torch.manual_seed(1)
     losses = []
-    bar = tqdm(range(options.steps), desc="twinmem" if runtime else "plain", unit="step")
+    bar = tqdm(range(options.steps), desc="managed" if runtime else "plain", unit="step")
     for _ in bar:
         start = time.perf_counter()
         batch = windows[torch.randint(len(windows), (options.batch,))].to(device)
         loss = model(batch, labels=batch, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if stock:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -184,6 +195,10 @@ def main(options: argparse.Namespace) -> int:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     device = twinmem.Device(options.device)
+    if options.dtype is None:
+        # twinmem's AdamW keeps the precision that bf16 weights lack.
+        fast = options.optimizer == "twinmem" and device.torch_device.type == "cuda"
+        options.dtype = "bfloat16" if fast else "float32"
     tokens = load_tokens(options)
     model = load_model(options)
     print(f"{options.model}: {model.num_parameters():,} parameters, on {device.name}")
@@ -211,7 +226,8 @@ def main(options: argparse.Namespace) -> int:
     gc.collect()
     plain = load_model(options).to(device.torch_device)
     same = train(plain, tokens, options, device.torch_device) == losses and digest(plain) == managed
-    print(f"The losses and weights {'are' if same else 'are NOT'} plain PyTorch's, bit for bit.")
+    whose = "plain PyTorch's" if options.optimizer == "torch" else "the unmanaged run's"
+    print(f"The losses and weights {'are' if same else 'are NOT'} {whose}, bit for bit.")
     return 0 if same else 1
 
 

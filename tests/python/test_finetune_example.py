@@ -10,7 +10,6 @@ import pytest
 from support import DEVICE, llama
 
 SCRIPT = Path(__file__).parents[2] / "docs" / "examples" / "finetune.py"
-SAME = "are plain PyTorch's, bit for bit"
 TEXT = "The tide comes in, and the tide goes out.\nA naïve gull waits for both.\n" * 8
 
 
@@ -28,11 +27,15 @@ def finetune(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("options", [[], ["--checkpointing", "--dtype", "bfloat16"]])
-def test_a_built_in_shape_trains_to_the_bits_of_plain_pytorch(finetune, options):
-    code, output, bar = finetune("--model-data-limit", "512KiB", "--compare", *options)
+@pytest.mark.parametrize("options", ["", "--checkpointing", "--dtype bfloat16"])
+@pytest.mark.parametrize(
+    ("optimizer", "whose"), [("torch", "plain PyTorch's"), ("twinmem", "the unmanaged run's")]
+)
+def test_a_built_in_shape_trains_to_the_same_bits(finetune, options, optimizer, whose):
+    chosen = ["--model-data-limit", "512KiB", "--optimizer", optimizer, *options.split()]
+    code, output, bar = finetune(*chosen, "--compare")
     assert code == 0
-    assert SAME in output
+    assert f"are {whose}, bit for bit" in output
     assert float(re.search(r"Peak on the device: ([\d.]+) KiB", output)[1]) <= 512
     assert re.search(r"loss [\d.]+, [\d,]+ tokens/s, memory [\d.]+ .iB, moved [\d.]+ MiB", bar)
 
@@ -43,10 +46,10 @@ def test_a_folder_trains_and_is_saved(finetune, tmp_path):
     before = llama(vocab_size=384)
     before.save_pretrained(tmp_path / "in")
     ByT5Tokenizer().save_pretrained(tmp_path / "in")
-    folders = ["--model", tmp_path / "in", "--output", tmp_path / "out"]
+    folders = ["--model", tmp_path / "in", "--output", tmp_path / "out", "--dtype", "float32"]
     code, output, _ = finetune(*folders, "--model-data-limit", "1MiB", "--compare")
     assert code == 0
-    assert SAME in output
+    assert "are the unmanaged run's" in output
     after = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 1e-3
 
