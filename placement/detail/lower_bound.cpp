@@ -12,6 +12,8 @@
 #include <numeric>
 #include <utility>
 
+#include <absl/numeric/int128.h>
+
 #include <twinmem/placement/detail/lower_bound.h>
 
 namespace twinmem::detail {
@@ -148,18 +150,19 @@ class Bound {
   [[nodiscard]] std::int64_t value(const std::vector<std::int32_t>& some,
                                    const std::vector<std::int32_t>& others) {
     set_prices(some, others);
-    std::int64_t bytes = 0;
+    // The sum is in range, but its parts need not be.
+    absl::int128 bytes = 0;
     for (const auto* marks : {&some, &others}) {
       for (const std::int32_t period : *marks) bytes += overflow_[period];
     }
     for (std::size_t i = 0; i < gaps_.size(); ++i) {
-      if (chain_of_[i] < 0) bytes -= gaps_[i].bytes * std::max(margin(gaps_[i]), 0);
+      if (chain_of_[i] < 0) bytes -= absl::int128(gaps_[i].bytes) * std::max(margin(gaps_[i]), 0);
     }
     for (std::size_t chain = 0; chain < chain_starts_.size(); ++chain) {
-      bytes -=
-          gaps_[chain_starts_[chain]].bytes * std::max<std::int64_t>(chain_earnings_[chain] - 1, 0);
+      bytes -= absl::int128(gaps_[chain_starts_[chain]].bytes) *
+               std::max<std::int64_t>(chain_earnings_[chain] - 1, 0);
     }
-    return bytes;
+    return static_cast<std::int64_t>(std::max<absl::int128>(bytes, 0));
   }
 
   [[nodiscard]] std::vector<std::int32_t> best_beside(const std::vector<std::int32_t>& marks) {

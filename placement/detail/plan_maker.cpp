@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <random>
 #include <span>
 #include <utility>
 
@@ -109,6 +110,7 @@ PlanMaker::Order PlanMaker::order(const Ranking& ranking) const {
     });
   }
   std::vector<std::uint16_t> ranks(gaps_.size());
+  std::minstd_rand random(ranking.shuffle_seed);
   for (std::int32_t i = 0; i < std::ssize(gaps_); ++i) {
     const Gap& gap = gaps_[i];
     const bool crumb = gap.bytes < typical_group_bytes_ / kCrumbDivisor;
@@ -116,8 +118,10 @@ PlanMaker::Order PlanMaker::order(const Ranking& ranking) const {
         std::log2(static_cast<float>(crumb ? 2 * typical_group_bytes_ : gap.bytes + 1));
     const float worth =
         std::log2(static_cast<float>(write_back_worth[i] + (gap.dies ? 1e-12 : 1 / length(i))));
-    const double rank =
-        ranking.steps_per_doubling * (40 - worth - ranking.size_exponent * size - (crumb ? 1 : 0));
+    const double noise =
+        ranking.shuffle_seed == 0 ? 0 : static_cast<double>(random() % 1024) / 1024;
+    const double rank = ranking.steps_per_doubling *
+                        (40 - worth - ranking.size_exponent * size - (crumb ? 1 : 0) + noise);
     ranks[i] = static_cast<std::uint16_t>(std::clamp(rank, 0.0, (1 << kRankBits) - 1.0));
   }
   return by_rank(ranks);

@@ -17,6 +17,8 @@ struct Ranking {
   /// A write-back is saved only if all the gaps up to the next write are kept. Each may still be
   /// credited with the whole saving, or with its share.
   bool whole_write_back = false;
+  /// If not zero, each gap's worth is changed at random, by up to half.
+  std::uint32_t shuffle_seed = 0;
 };
 
 struct Plan {

@@ -25,12 +25,13 @@ constexpr double kLaunchSeconds = 2e-6;
 /// One that is not must be faster by the share below, and its excess must be a small part of the
 /// room.
 constexpr double kLeanOverBound = 1.15;
-constexpr double kGainForExcess = 0.03;
+constexpr double kGainForExcess = 0.1;
 constexpr double kMostExcessOfRoom = 0.25;
 /// The search ends when it has planned this many gaps in all.
 constexpr std::int64_t kSearchGaps = 250'000;
 constexpr int kMostDoublings = 8;
 constexpr int kBisections = 3;
+constexpr std::uint32_t kMostShuffles = 64;
 
 Pace pace_of(const Trace& trace, const Gaps& gaps) {
   Pace pace{.seconds = std::vector<double>(gaps.period_count),
@@ -63,6 +64,14 @@ class Search {
       if (spent() || (!outcomes_.empty() && perfect(best()))) break;
       orders_.push_back(maker_.order(ranking));
       vary_headroom(orders_.size() - 1);
+    }
+    // Where tensors are large beside the room, it matters which of them happen to fit together.
+    for (std::uint32_t seed = 1; seed <= kMostShuffles && !spent() && !near_bound(least_bytes_);
+         ++seed) {
+      Ranking ranking = kRankings.at(seed % kRankings.size());
+      ranking.shuffle_seed = seed;
+      orders_.push_back(maker_.order(ranking));
+      attempt({orders_.size() - 1, 0});
     }
     if (Recipe recipe = best().recipe; !perfect(best()) && !spent()) {
       recipe.write_back_share = 0;
@@ -125,9 +134,11 @@ class Search {
   [[nodiscard]] bool stall_free(const Outcome& outcome) const {
     return outcome.seconds <= compute_seconds_ * (1 + 1e-9);
   }
+  [[nodiscard]] bool near_bound(std::int64_t bytes) const {
+    return static_cast<double>(bytes) <= kLeanOverBound * static_cast<double>(bound_bytes_);
+  }
   [[nodiscard]] bool perfect(const Outcome& outcome) const {
-    return stall_free(outcome) && static_cast<double>(outcome.moved_bytes) <=
-                                      kLeanOverBound * static_cast<double>(bound_bytes_);
+    return stall_free(outcome) && near_bound(outcome.moved_bytes);
   }
 
   [[nodiscard]] double cost(const Outcome& outcome) const {

@@ -44,9 +44,9 @@ class Auto::Follower {
     drops_.clear();
     change_bytes_ = 0;
     if (!context.on_trace || context.compute_index < 0) return context.room_bytes;
-    if (context.trace != trace_ || context.limits != limits_ ||
-        (provisional_ && context.compute_index == 0))
-      review(context);
+    const bool comes_again = provisional_ && period_ > 0 && context.trace == trace_ &&
+                             gaps_->period_of[context.compute_index] == 0;
+    if (context.trace != trace_ || context.limits != limits_ || comes_again) review(context);
     if (schedule_.plans.empty()) return context.room_bytes;
     const std::int32_t period = gaps_->period_of[context.compute_index];
     if (period_ >= 0 && next(period_) == period) {
@@ -104,30 +104,26 @@ class Auto::Follower {
   /// again.
   void review(const PlacementContext& context) {
     const std::shared_ptr<const Trace> old = std::exchange(trace_, context.trace);
-    limits_ = context.limits;
     const bool new_work = !old || (old != trace_ && !same_work(*old, *trace_));
-    if (new_work) {
-      gaps_.emplace(*trace_);
+    const bool afresh = new_work || context.limits.capacity_bytes != limits_.capacity_bytes ||
+                        context.limits.model_data_bytes != limits_.model_data_bytes;
+    limits_ = context.limits;
+    if (new_work) gaps_.emplace(*trace_);
+    std::vector<std::int64_t> room;
+    for (std::size_t i = 0; i < trace_->uses.size(); ++i) {
+      if (trace_->uses[i].adjusts) room.push_back(limits_.room_beside(trace_->non_model_bytes[i]));
+    }
+    if (afresh) {
       shrinkings_ = 0;
+    } else if (shrunk(room)) {
+      ++shrinkings_;
+    } else if (schedule_.plans.empty() ||
+               (!provisional_ && !grown(room) && same_pace(*old, *trace_))) {
+      return;
     }
-    std::vector<std::int64_t> room(gaps_->period_count);
-    bool shrunk = false;
-    bool grown = false;
-    for (std::size_t period = 0, use = 0; period < room.size(); ++period, ++use) {
-      while (!trace_->uses[use].adjusts) ++use;
-      room[period] = limits_.room_beside(trace_->non_model_bytes[use]);
-      if (new_work) continue;
-      shrunk |= room[period] < std::min(room_[period], schedule_.model_bytes[period]);
-      grown |= !schedule_.plans.empty() &&
-               room[period] - room_[period] > room_[period] / kRoomGainDivisor;
-    }
-    const bool timed = !trace_->period_seconds.empty();
-    const bool retimed =
-        !new_work && !schedule_.plans.empty() && (provisional_ || !same_pace(*old, *trace_));
-    if (!new_work && !shrunk && !grown && !retimed) return;
 
     room_ = room;
-    if (shrunk && ++shrinkings_ >= 2) {
+    if (shrinkings_ >= 2) {
       const std::int64_t divisor =
           std::max(kFirstCautionDivisor >> std::min(shrinkings_ - 2, 16), kLastCautionDivisor);
       for (std::int64_t& bytes : room) bytes -= bytes / divisor;
@@ -135,9 +131,23 @@ class Auto::Follower {
     const bool quick = new_work && old;
     schedule_ =
         detail::make_schedule(*trace_, *gaps_, room, quick ? Effort::Quick : Effort::Search);
-    provisional_ = quick && timed && !schedule_.plans.empty();
+    // A trace with no times is planned again anyway, when they arrive.
+    provisional_ = quick && !trace_->period_seconds.empty() && !schedule_.plans.empty();
     list_actions();
     period_ = -1;
+  }
+
+  [[nodiscard]] bool shrunk(const std::vector<std::int64_t>& room) const {
+    for (std::size_t period = 0; period < room.size(); ++period) {
+      if (room[period] < std::min(room_[period], schedule_.model_bytes[period])) return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] bool grown(const std::vector<std::int64_t>& room) const {
+    return !std::equal(
+        room.begin(), room.end(), room_.begin(),
+        [](std::int64_t now, std::int64_t then) { return now - then <= then / kRoomGainDivisor; });
   }
 
   /// Calls `visit(period, action)` for every action of the schedule, fetches in order of use.

@@ -61,14 +61,14 @@ struct Loop {
   }
 
   /// Returns how many tensors were fetched on demand.
-  int iterate(std::int64_t capacity_bytes, std::int64_t skip_from = 0, std::int64_t skip_to = 0) {
+  int iterate(std::int64_t room_bytes, std::int64_t skip_from = 0, std::int64_t skip_to = 0) {
     int misses = 0;
     peak_bytes = 0;
     for (std::int64_t i = 0; i < std::ssize(trace->uses); ++i) {
       if (i >= skip_from && i < skip_to) continue;
       residency.pin(trace->uses[i].id, Access::Read);
       const detail::Decision& decision =
-          planner.decide({.limits = {.capacity_bytes = capacity_bytes}});
+          planner.decide({.limits = {.capacity_bytes = 9000, .slack_bytes = 9000 - room_bytes}});
       for (const TensorId id : decision.evict) residency.moved(id, Place::Host);
       for (const TensorId id : decision.demand) residency.moved(id, Place::Device);
       for (const TensorId id : decision.prefetch) residency.moved(id, Place::Device);
@@ -170,6 +170,27 @@ TEST_CASE("auto keeps its plan while the room wavers, and plans anew when that c
   loop.iterate(1000);
   CHECK(loop.iterate(1000) == 0);
   CHECK(loop.peak_bytes == 1000);
+}
+
+TEST_CASE("auto leaves a margin once the room keeps shrinking") {
+  Loop loop;
+  for (const std::int64_t room : {3400, 3300}) {
+    loop.iterate(room);
+    CHECK(loop.peak_bytes == room);
+  }
+  loop.iterate(3200);
+  CHECK(loop.peak_bytes == 3100);
+}
+
+TEST_CASE("an auto that has served other traces and limits plans as a new one does") {
+  const auto used = make_policy("auto");
+  for (const int passes : {2, 1}) {
+    const auto trace = deferred_training(llama_3b(), passes);
+    for (const std::int64_t limit : {24 * kGiB, 23 * kGiB, 22 * kGiB, 22 * kGiB + (kGiB >> 4)}) {
+      CHECK(replay(trace, used, {.memory_limit = limit}).move_volume ==
+            replay(trace, "auto", {.memory_limit = limit}).move_volume);
+    }
+  }
 }
 
 TEST_CASE("the room curve agrees with a plain list") {
