@@ -144,9 +144,39 @@ void bind_replay(py::module_& module) {
              });
 }
 
+py::dict flatten(const IterationStats& stats, const std::string& prefix) {
+  const double stall_seconds = [&] {
+    const py::gil_scoped_release released;
+    return stats.stall_seconds();
+  }();
+  py::dict flat;
+  const auto put = [&](std::string_view name, auto value) {
+    flat[py::str(detail::text(prefix, name))] = value;
+  };
+  put("iteration", stats.iteration);
+  put("steady", stats.steady ? 1 : 0);
+  put("h2d_bytes", stats.h2d_bytes);
+  put("d2h_bytes", stats.d2h_bytes);
+  put("move_volume", stats.move_volume);
+  put("evictions", stats.evictions);
+  put("stall_seconds", stall_seconds);
+  put("peak_model_bytes", stats.peak_model_bytes);
+  put("peak_device_bytes", stats.peak_device_bytes);
+  put("peak_host_bytes", stats.peak_host_bytes);
+  for (std::size_t kind = 0; kind < kTensorKindCount; ++kind) {
+    const std::string_view name = to_string(static_cast<TensorKind>(kind));
+    put(detail::text("h2d_bytes_by_kind/", name), stats.h2d_bytes_by_kind.at(kind));
+    put(detail::text("d2h_bytes_by_kind/", name), stats.d2h_bytes_by_kind.at(kind));
+  }
+  return flat;
+}
+
 }  // namespace
 
 void bind_traces(py::module_& module) {
+  py::reinterpret_borrow<py::class_<IterationStats>>(module.attr("IterationStats"))
+      .def("to_dict", &flatten, "prefix"_a = "",
+           "The fields as a flat dict of numbers, for a logger.");
   bind_trace(module);
   bind_replay(module);
 }

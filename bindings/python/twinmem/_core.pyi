@@ -298,6 +298,11 @@ class IterationStats:
     What one iteration moved, or the sum over all.
     """
 
+    def to_dict(self, prefix: str = "") -> dict:
+        """
+        The fields as a flat dict of numbers, for a logger.
+        """
+
     @property
     def d2h_bytes(self) -> int: ...
     @property
