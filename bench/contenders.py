@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from harness import Result
+from harness import Result, seconds_per_call
 from torch import nn
 
 import twinmem
@@ -54,12 +54,17 @@ def _one_rank() -> None:
 
 def compute_only(model: nn.Module, _limit_bytes: int | None, _micro_batches: int) -> Contender:
     """Forward and backward with no optimizer and no limit."""
+    last: list[torch.Tensor] = []
 
     def step(batches: list[torch.Tensor]) -> torch.Tensor:
         model.zero_grad()
+        last[:] = batches[:1]
         return _backward(model, batches)
 
-    return Contender(step)
+    def forward() -> None:
+        model(last[0], labels=last[0])
+
+    return Contender(step, details=lambda: {"forward_seconds": seconds_per_call(forward, 3)})
 
 
 def resident(model: nn.Module, _limit_bytes: int | None, _micro_batches: int) -> Contender:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
-import os
 import resource
 import time
 from pathlib import Path
@@ -19,11 +19,23 @@ LOSS_STEPS = 3
 MOST_WARMUP_STEPS = 30
 
 
-def measure(system: str, options: argparse.Namespace) -> Result:
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    shape: str
+    limit_gib: float | None = None
+    tokens: int = 8192
+    micro_batches: int = 1
+    steps: int = 5
+    profile: Path | None = None
+
+
+def measure(system: str, options: Workload) -> Result:
+    # twinmem turns this on by itself. It spares the others fragmentation under the cap.
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     model = shapes.llama(options.shape)
     count = sum(weight.numel() for weight in model.parameters())
     batches = shapes.batches(options.micro_batches, options.tokens)
-    limit_bytes = options.limit_gib and int(options.limit_gib * 2**30)
+    limit_bytes = int(options.limit_gib * 2**30) if options.limit_gib else None
     torch.cuda.synchronize()
     start = time.perf_counter()
     contender = contenders.by_name(system)(model, limit_bytes, options.micro_batches)
@@ -70,17 +82,13 @@ def main() -> None:
     parser.add_argument("--micro-batches", type=int, default=1)
     parser.add_argument("--steps", type=int, default=5, help="to time")
     parser.add_argument("--profile", type=Path, help="a folder for a timeline of three more steps")
-    options = parser.parse_args()
-    # twinmem turns this on by itself. It spares the others fragmentation under the cap.
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    for system in options.systems:
+    options = vars(parser.parse_args())
+    systems, workload = options.pop("systems"), Workload(**options)
+    for system in systems:
         contenders.by_name(system)
-    workload = {
-        key: getattr(options, key) for key in ("shape", "limit_gib", "tokens", "micro_batches")
-    }
-    for system in options.systems:
-        result = in_own_process(functools.partial(measure, system, options))
-        report("train", {"system": system} | workload | result)
+    for system in systems:
+        result = in_own_process(functools.partial(measure, system, workload))
+        report("train", {"workload": workload.shape, "system": system} | result)
 
 
 if __name__ == "__main__":

@@ -208,6 +208,7 @@ std::vector<std::pair<AdamCore::Member*, PendingUpdate>> AdamCore::prepare_updat
                                  member->name(), " is on ", control_.device().str(),
                                  ". Use an optimizer for each device");
     }
+    if (member->engine() == nullptr) member->make_state(Place::Device);
     update.gradient = member->gradient();
     const bool current = member->has_measured(storage_of(update.gradient)) &&
                          member->measured->version == member->weight().grad()._version();
@@ -306,12 +307,18 @@ void AdamCore::step(const std::vector<Group>& groups, const at::Tensor& outer_sc
                                 options_.loss_scale_growth_interval, outer_scale);
     put_off(std::move(updates));
   }
-  for (Member& member : members_) {
-    const Lock lock;
-    if (member.pending && member.unguarded()) run(member);
+  // The step is taken, so a failure from here on must not invite a second call. What could not be
+  // started stays queued for its next use.
+  try {
+    for (Member& member : members_) {
+      const Lock lock;
+      if (member.pending && member.unguarded()) run(member);
+    }
+    const Busy busy(*this);
+    start_cpu_share();
+  } catch (const Error& error) {
+    log(LogLevel::Warning, "some updates wait for their next use: ", error.what());
   }
-  const Busy busy(*this);
-  start_cpu_share();
 }
 
 void AdamCore::run(Member& member) {

@@ -1,0 +1,57 @@
+#!/bin/bash
+# Runs the tests on a GPU. Run `make test` first.
+#
+#   bench/run_gpu_checks.sh [plain] [delays] [sanitizer]
+#
+# plain      the C++ tests, the C++ example and the Python tests
+# delays     the Python tests again, with random pauses on every stream
+# sanitizer  the C++ tests and the scenarios under compute-sanitizer
+#
+# The default is all three. For a build that was carried from another machine, set BUILD to the
+# folder with its test programs and PYTHON to the interpreter that imports its twinmem.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+
+build=${BUILD:-build/release/tests}
+python=${PYTHON:-.venv/bin/python}
+export TWINMEM_TEST_DEVICE=${TWINMEM_TEST_DEVICE:-cuda} OMP_NUM_THREADS=1
+read -ra selection <<<"${TESTS:-tests/python}"
+pytest=("$python" -m pytest -q --tb=short -m "not download")
+parallel=(-n "${JOBS:-8}" --dist worksteal)
+sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
+
+[ -x "$build/libtorch_example" ] || cmake --build "$build/.." --target libtorch_example || exit
+
+failed=()
+check() {
+  echo "== $*"
+  "$@" || failed+=("$*")
+}
+
+(($# > 0)) || set -- plain delays sanitizer
+for part in "$@"; do
+  case $part in
+    plain)
+      check "$build/core_tests"
+      check "$build/libtorch_example" "$TWINMEM_TEST_DEVICE"
+      check "${pytest[@]}" "${parallel[@]}" "${selection[@]}"
+      ;;
+    delays)
+      check env TWINMEM_TEST_DELAY=0.0002 "${pytest[@]}" "${parallel[@]}" "${selection[@]}"
+      ;;
+    sanitizer)
+      check "${sanitizer[@]}" "$build/core_tests"
+      check "${sanitizer[@]}" "${pytest[@]}" tests/python/test_scenarios.py tests/python/test_adam_deferred.py
+      ;;
+    *)
+      echo "A part is plain, delays or sanitizer, not $part." >&2
+      exit 2
+      ;;
+  esac
+done
+
+if ((${#failed[@]} > 0)); then
+  printf 'Failed: %s\n' "${failed[@]}"
+  exit 1
+fi
+echo "All GPU checks passed in $SECONDS s."
