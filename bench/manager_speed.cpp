@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <ATen/ops/zeros.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <twinmem/runtime/stateful_tensor_manager.h>
 #include <twinmem/stateful_tensor/detail/device_state.h>
@@ -30,7 +31,7 @@ class IdleBackend final : public detail::Backend {
   [[nodiscard]] bool owns(const c10::DataPtr& data) const override {
     return data.get() == memory_.data();
   }
-  [[nodiscard]] c10::Allocator* allocator() const override { return nullptr; }
+  [[nodiscard]] c10::Allocator* allocator() const override { return c10::GetCPUAllocator(); }
   DeviceMemory allocate(std::int64_t bytes) override {
     allocated_bytes_ += bytes;
     return {{memory_.data(), this, [](void*) {}, c10::kCPU}, bytes};

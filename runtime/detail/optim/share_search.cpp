@@ -14,27 +14,30 @@ constexpr double kLeastGain = 0.01;
 }  // namespace
 
 void ShareSearch::record(const ShareSample& sample) {
+  const double tried = share_;
   const bool better = trials_ == 0 || sample.step_seconds < (1 - kLeastGain) * best_seconds_;
+  const double loser = better ? best_share_ : tried;
   if (better) {
-    best_share_ = share_;
+    best_share_ = tried;
     best_seconds_ = sample.step_seconds;
   }
-  const double tried = share_;
-  if (better && sample.stall_seconds < kLeastStall * sample.step_seconds) {
-    finished_ = true;
-  } else if (trials_ == 0) {
+  if (loser < best_share_) too_low_ = loser;
+  if (loser > best_share_) too_high_ = loser;
+
+  // The best share rests on the first guess, so the far end of [0, share] is of no interest.
+  const double lower = std::max(too_low_, best_share_ / 2);
+  if (trials_ == 0) {
     share_ = std::min(sample.stall_seconds / sample.link_seconds,
                       sample.update_seconds / (sample.cpu_seconds + sample.link_seconds));
-  } else if (better) {
-    share_ = rising_ ? tried * kStride : tried / kStride;
-  } else if (rising_ && trials_ <= 2) {
-    rising_ = false;
-    share_ = best_share_ > 0 ? best_share_ / kStride : tried / 2;
+  } else if (!too_high_) {
+    share_ = best_share_ * kStride;
   } else {
-    finished_ = true;
+    share_ =
+        (best_share_ + (*too_high_ - best_share_ > best_share_ - lower ? *too_high_ : lower)) / 2;
   }
   share_ = std::min(share_, 1.0);
-  finished_ = finished_ || trials_++ == kMostTrials || share_ == tried;
+  const bool hidden = better && sample.stall_seconds < kLeastStall * sample.step_seconds;
+  finished_ = hidden || trials_++ == kMostTrials || share_ == tried;
   if (finished_) share_ = best_share_;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 namespace twinmem::detail {
 
 /// One steady iteration, and the rates that were measured beside it.
@@ -27,8 +29,10 @@ class ShareSearch {
   double share_ = 0;
   double best_share_ = 0;
   double best_seconds_ = 0;
+  /// The nearest shares that were slower.
+  double too_low_ = 0;
+  std::optional<double> too_high_;
   int trials_ = 0;
-  bool rising_ = true;
   bool finished_ = false;
 };
 
