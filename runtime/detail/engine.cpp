@@ -4,6 +4,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <twinmem/runtime/detail/engine.h>
+#include <twinmem/runtime/detail/range.h>
 #include <twinmem/stateful_tensor/detail/host_memory.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
 #include <twinmem/stateful_tensor/detail/log.h>
@@ -300,6 +301,7 @@ void Engine::carry_out(const Decision& decision) {
 }
 
 void Engine::adjust() {
+  const Range range("twinmem::adjust");
   const Change change(*this);
   const Decision& decision = planner_.decide(conditions());
   const bool new_period = residency_.list().record_adjustment();
@@ -381,7 +383,8 @@ void Engine::end_iteration(const std::function<void()>& with_new_trace) {
     collector_.finish();
     if (with_new_trace) with_new_trace();
     // If nothing has left the device by now, the host copies from the start are dead weight.
-    if (warmup && accounts_.totals().evictions == 0) {
+    const IterationStats totals = accounts_.totals();
+    if (warmup && totals.evictions == 0 && totals.d2h_bytes == 0) {
       transfers_.release_replicas();
       transfers_.arena().trim();
     }

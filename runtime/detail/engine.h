@@ -120,6 +120,7 @@ class Engine final : public BlockOwner,
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] Backend& backend() const { return state_.backend(); }
   [[nodiscard]] PlacementLimits limits() const;
+  [[nodiscard]] const PlacementPolicy& policy() const { return planner_.policy(); }
   [[nodiscard]] Residency& residency() { return residency_; }
   [[nodiscard]] Transfers& transfers() { return transfers_; }
   [[nodiscard]] Accounts& accounts() { return accounts_; }

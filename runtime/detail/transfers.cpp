@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <twinmem/runtime/detail/range.h>
 #include <twinmem/runtime/detail/transfers.h>
 #include <twinmem/stateful_tensor/detail/log.h>
 
@@ -21,6 +22,7 @@ void Transfers::remove(TensorId id) {
 }
 
 void Transfers::fetch(TensorId id) {
+  const Range range("twinmem::fetch");
   Block& moving = *blocks_[id];
   // A tensor that is born on the device only had to wait for room.
   if (!moving.on_device() && !moving.has_host_copy() && !moving.borrows()) {
@@ -40,6 +42,7 @@ void Transfers::fetch(TensorId id) {
 }
 
 void Transfers::write_back(TensorId id) {
+  const Range range("twinmem::write_back");
   Block& moving = *blocks_[id];
   if (log_enabled(LogLevel::Debug)) log(LogLevel::Debug, "write back ", residency_.name(id));
   moving.write_back();

@@ -131,7 +131,12 @@ class Adam(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        wrapper = vars(self).get("step")
         self._find_runtime()
+        if vars(self).get("step") is not wrapper:
+            # A sharded runtime has just wrapped this method, to show it the weights' shares.
+            self.step()
+            return loss
         self._take_shown_state()
         self._core.step(_describe(self.param_groups), getattr(self, "grad_scale", None))
         for attachment in self._attachments:

@@ -8,6 +8,7 @@
 #include <twinmem/runtime/detail/optim/adam_core.h>
 #include <twinmem/runtime/detail/optim/paths.h>
 #include <twinmem/runtime/detail/pins.h>
+#include <twinmem/runtime/detail/range.h>
 #include <twinmem/runtime/detail/runtime_core.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
 #include <twinmem/stateful_tensor/detail/log.h>
@@ -323,6 +324,7 @@ void AdamCore::step(const std::vector<Group>& groups, const at::Tensor& outer_sc
 
 void AdamCore::run(Member& member) {
   if (!member.pending) return;
+  const Range range("twinmem::update");
   const Busy busy(*this);
   Engine* engine = member.engine();
   if (engine != nullptr) engine->check_callable("an update that was put off");
@@ -476,7 +478,7 @@ void AdamCore::load_state(const at::Tensor& weight, const optim::AdamState& stat
     if (part == Slot::Extra && (!state.extra.defined() || state.extra.dtype() != own.dtype())) {
       own.zero_();
     } else if (!own.is_set_to(given.at(part))) {
-      own.copy_(given.at(part));
+      own.copy_(own.is_alias_of(given.at(part)) ? given.at(part).clone() : given.at(part));
     }
   }
   control_.set_step(member.index(), state.step);
