@@ -96,16 +96,20 @@ void Planner::check_fit(const Conditions& conditions) const {
   const std::int64_t needed = request_.model_bytes - request_.held_bytes + request_.demand_bytes;
   const std::int64_t limit = conditions.hard_limit_bytes();
   if (needed <= limit || request_.demand_bytes == 0) return;
+  const bool over_model_data_limit = needed > conditions.limits.model_data_bytes;
   const std::string cause =
-      needed > conditions.limits.model_data_bytes
+      over_model_data_limit
           ? text("model_data_limit is ", format_bytes(conditions.limits.model_data_bytes),
                  ". Raise it to at least ", needed, " bytes")
           : text("only ", format_bytes(std::max<std::int64_t>(limit, 0)),
                  " is free: other data takes ", format_bytes(conditions.non_model_bytes),
                  " of the capacity of ", format_bytes(conditions.limits.capacity_bytes),
                  ". Raise the memory limit or use a smaller batch");
-  fail<OutOfMemoryError>(format_bytes(needed), " of model data must be on the device at once, but ",
-                         cause, ". In use: ", describe_pinned(residency_));
+  // Trainer and Accelerate look for these words before they try a smaller batch.
+  const char* lead = over_model_data_limit ? "" : "The device is out of memory. ";
+  fail<OutOfMemoryError>(lead, format_bytes(needed),
+                         " of model data must be on the device at once, but ", cause,
+                         ". In use: ", describe_pinned(residency_));
 }
 
 bool Planner::first_mention(const char* method, TensorId id) {
