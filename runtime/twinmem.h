@@ -7,6 +7,8 @@
 #include <twinmem/runtime/adam.h>
 #include <twinmem/runtime/parameter_tracer.h>
 #include <twinmem/runtime/runtime.h>
+#include <twinmem/runtime/sharded_param.h>
+#include <twinmem/runtime/sharded_runtime.h>
 #include <twinmem/runtime/stateful_tensor_manager.h>
 #include <twinmem/stateful_tensor/moves.h>
 #include <twinmem/tracer/monitor.h>

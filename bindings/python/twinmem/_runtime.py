@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import nn
@@ -22,6 +22,8 @@ from twinmem._units import Reminder, hook_units, structure_of, tensors_in
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+    from twinmem._sharding import Sharding
 
 __all__ = ["Runtime", "manage"]
 
@@ -238,7 +240,7 @@ def manage(
     policy: PolicyLike = "auto",
     process_group: ProcessGroup | None = None,
     *,
-    sharding: Any = None,
+    sharding: Sharding | None = None,
     weights: PathLike | None = None,
     init: Initialiser | bool = False,
 ) -> Runtime:

@@ -1,0 +1,112 @@
+#include <algorithm>
+
+#include <ATen/ops/from_blob.h>
+
+#include <twinmem/runtime/detail/sharding/buffer.h>
+#include <twinmem/stateful_tensor/detail/log.h>
+
+namespace twinmem::detail {
+namespace {
+
+thread_local int own_ops_depth = 0;
+
+}  // namespace
+
+OwnOps::OwnOps() : unseen_(c10::python_ks | c10::autocast_dispatch_keyset) {
+  ++own_ops_depth;
+}
+
+OwnOps::~OwnOps() {
+  --own_ops_depth;
+}
+
+bool OwnOps::active() {
+  return own_ops_depth > 0;
+}
+
+void BufferHome::follow_iteration() {
+  const std::int64_t now = engine.accounts().current().iteration;
+  if (now == iteration_) return;
+  const Traffic idle{.peak_buffer_bytes = buffer_bytes_};
+  last_ = now == iteration_ + 1 ? current_ : idle;
+  current_ = idle;
+  iteration_ = now;
+}
+
+void BufferHome::count(std::int64_t Traffic::* counter, std::int64_t bytes) {
+  follow_iteration();
+  current_.*counter += bytes;
+  totals_.*counter += bytes;
+}
+
+void BufferHome::add_buffer_bytes(std::int64_t bytes) {
+  follow_iteration();
+  buffer_bytes_ += bytes;
+  current_.peak_buffer_bytes = std::max(current_.peak_buffer_bytes, buffer_bytes_);
+  totals_.peak_buffer_bytes = std::max(totals_.peak_buffer_bytes, buffer_bytes_);
+}
+
+Traffic BufferHome::last_iteration() {
+  follow_iteration();
+  return last_;
+}
+
+Buffer::Buffer(BufferHome& home, const std::string& name, TensorKind kind, std::int64_t bytes)
+    : home_(home), id_(home.engine.free_slot(name, kind)), bytes_(bytes) {
+  Engine& engine = home_.engine;
+  // Not make_pinned: a block with a storage goes only once the Lock is free, and a loop over the
+  // chunks would hold them all.
+  engine.transfers().install(engine.transfers().new_block(id_, bytes), Place::Host);
+  const Request request{id_, Access::Create};
+  try {
+    engine.acquire({&request, 1});
+  } catch (...) {
+    engine.remove(id_);
+    throw;
+  }
+  pinned_ = true;
+  home_.add_buffer_bytes(bytes_);
+}
+
+Buffer::~Buffer() {
+  home_.add_buffer_bytes(-bytes_);
+  try {
+    release();
+  } catch (const std::exception& error) {
+    log(LogLevel::Debug, "a buffer went with a failed collective: ", error.what());
+    home_.engine.unpin(id_);
+  }
+  // The storages go to a block without memory, so that this one's is free at once.
+  Transfers& transfers = home_.engine.transfers();
+  if (Block* block = transfers.block(id_)) transfers.new_block(id_, 0)->take_storages(*block, 0);
+  home_.engine.remove(id_);
+}
+
+at::Tensor Buffer::elements(c10::ScalarType type, Access access) {
+  Engine& engine = home_.engine;
+  if (!pinned_) {
+    const Request request{id_, access};
+    engine.acquire({&request, 1});
+    pinned_ = true;
+  }
+  const c10::Device device = engine.backend().torch_device();
+  const auto count = bytes_ / static_cast<std::int64_t>(c10::elementSize(type));
+  return at::for_blob(engine.transfers().block(id_)->visible_data(), {count})
+      .options(at::TensorOptions(type).device(device))
+      .target_device(device)
+      .make_tensor();
+}
+
+void Buffer::release() {
+  if (wait_) {
+    const OwnOps own;
+    std::exchange(wait_, nullptr)();
+  }
+  if (std::exchange(pinned_, false)) home_.engine.unpin(id_);
+}
+
+void Buffer::bind(const c10::Storage& storage, std::int64_t offset_bytes) {
+  home_.engine.transfers().block(id_)->bind(storage, offset_bytes);
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,216 @@
+#include <algorithm>
+#include <numeric>
+
+#include <twinmem/runtime/detail/sharding/gathers.h>
+
+namespace twinmem::detail {
+namespace {
+
+/// Chunks that stay whole after their use, since the next op or unit often needs them again.
+constexpr std::size_t kKeptChunks = 2;
+constexpr std::size_t kLeastAhead = 2;
+constexpr std::size_t kMostAhead = 8;
+/// Bounds the record of a loop that never ends a phase.
+constexpr std::size_t kMostNeedsPerChunk = 16;
+
+std::vector<int> first_guess(std::size_t count, Phase phase) {
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  if (phase == Phase::Backward) std::reverse(order.begin(), order.end());
+  return order;
+}
+
+}  // namespace
+
+std::vector<int> ChunkOrder::advance(int chunk, std::size_t most) {
+  if (seen_.size() >= kMostNeedsPerChunk * count_) end_phase();
+  seen_.push_back(chunk);
+  auto found = std::find(known_.begin() + next_, known_.end(), chunk);
+  if (found == known_.end()) found = std::find(known_.begin(), known_.end(), chunk);
+  if (found != known_.end()) next_ = found - known_.begin() + 1;
+  return {known_.begin() + next_, known_.begin() + std::min(next_ + most, known_.size())};
+}
+
+void ChunkOrder::end_phase() {
+  if (!seen_.empty()) known_ = std::exchange(seen_, {});
+  next_ = 0;
+}
+
+Gathers::Gathers(BufferHome& home, const ShardedWeights& model, bool keep_gathered)
+    : home_(home),
+      model_(model),
+      keep_gathered_(keep_gathered),
+      slots_(model.chunks.size()),
+      orders_{ChunkOrder(first_guess(slots_.size(), Phase::Forward)),
+              ChunkOrder(first_guess(slots_.size(), Phase::Backward))},
+      ahead_(kLeastAhead) {}
+
+Gathers::~Gathers() {
+  drop_all(false);
+}
+
+bool Gathers::current(int chunk) const {
+  return whole(chunk) && slots_[chunk]->needed_in == phase_number_;
+}
+
+std::unique_ptr<Buffer> Gathers::fill(int chunk) {
+  const Chunk& planned = model_.chunks[chunk];
+  auto buffer = std::make_unique<Buffer>(home_, planned.name, TensorKind::Other, planned.bytes);
+  const at::Tensor elements = buffer->elements(planned.type, Access::Write);
+  for (const ShardedWeight* weight : planned.weights) {
+    if (weight->end > weight->begin) weight->share_in(elements).copy_(weight->share);
+  }
+  return buffer;
+}
+
+bool Gathers::room_ahead_for(int chunk) const {
+  const Residency& residency = home_.engine.residency();
+  const std::int64_t pinned_bytes = residency.device_bytes() - residency.held_bytes();
+  return pinned_bytes + model_.chunks[chunk].bytes <= home_.engine.limits().room_beside(0) / 2;
+}
+
+std::vector<int> Gathers::prepare(int chunk, Phase phase) {
+  // A unit takes all of its chunks at once, so the next unit's must all be on their way.
+  const auto held = std::count_if(present_.begin(), present_.end(), [&](int other) {
+    return other != chunk && slots_[other]->holds;
+  });
+  ahead_ = std::clamp<std::size_t>(held + 1, ahead_, kMostAhead);
+  const std::vector<int> next = orders_.at(static_cast<std::size_t>(phase)).advance(chunk, ahead_);
+  for (const int other : std::vector(present_)) {
+    const bool expected =
+        other == chunk || std::find(next.begin(), next.end(), other) != next.end();
+    if (!keep_gathered_ && !slots_[other]->bound && !expected) drop(other);
+  }
+
+  std::vector<int> wanted;
+  const auto want = [&](int missing) {
+    slots_[missing] = std::make_shared<Slot>(Slot{fill(missing)});
+    present_.push_back(missing);
+    wanted.push_back(missing);
+  };
+  if (!slots_[chunk]) want(chunk);
+  for (const int other : next) {
+    if (slots_[other]) continue;
+    if (!room_ahead_for(other)) break;
+    try {
+      want(other);
+    } catch (const OutOfMemoryError&) {
+      break;
+    }
+  }
+  return wanted;
+}
+
+void Gathers::launch(int chunk) {
+  const Chunk& planned = model_.chunks[chunk];
+  const bool own = slots_[chunk] && !std::exchange(slots_[chunk]->launched, true);
+  const std::unique_ptr<Buffer> lent = own ? nullptr : fill(chunk);
+  Buffer& buffer = own ? *slots_[chunk]->buffer : *lent;
+  buffer.in_flight(home_.group.all_gather(buffer.elements(planned.type, Access::Write)));
+  home_.count(&Traffic::gathered_bytes, planned.bytes);
+  if (lent) lent->release();
+}
+
+void Gathers::bind(int chunk) {
+  Slot& slot = *slots_[chunk];
+  slot.needed_in = phase_number_;
+  if (slot.bound) return;
+  try {
+    slot.buffer->release();
+  } catch (...) {
+    drop(chunk);
+    throw;
+  }
+  for (const ShardedWeight* weight : model_.chunks[chunk].weights) {
+    weight->unseal();
+    slot.buffer->bind(weight->whole.storage(), weight->offset * weight->whole.element_size());
+  }
+  slot.bound = true;
+}
+
+std::shared_ptr<Gathers::Slot> Gathers::hold(const ShardedWeight& weight, bool write) {
+  Slot& slot = *slots_[weight.chunk];
+  slot.touched_at = ++touches_;
+  ++slot.holds;
+  if (write) {
+    ++slot.writers;
+    if (std::find(slot.written.begin(), slot.written.end(), &weight) == slot.written.end()) {
+      slot.written.push_back(&weight);
+    }
+  }
+  return slots_[weight.chunk];
+}
+
+void Gathers::unhold(Slot& slot, bool write) {
+  --slot.holds;
+  if (write) --slot.writers;
+}
+
+void Gathers::write_back() {
+  for (const int chunk : present_) {
+    Slot& slot = *slots_[chunk];
+    for (const ShardedWeight* weight : slot.written) {
+      if (weight->end > weight->begin) weight->share.copy_(weight->share_of(weight->whole));
+    }
+    if (slot.writers == 0) slot.written.clear();
+  }
+}
+
+void Gathers::drop(int chunk) {
+  const std::shared_ptr<Slot> slot = std::exchange(slots_[chunk], nullptr);
+  std::erase(present_, chunk);
+  slot->buffer.reset();
+  if (!slot->bound) return;
+  for (const ShardedWeight* weight : model_.chunks[chunk].weights) weight->seal();
+}
+
+void Gathers::trim() {
+  if (keep_gathered_) return;
+  std::vector<int> spare;
+  for (const int chunk : present_) {
+    const Slot& slot = *slots_[chunk];
+    if (slot.bound && slot.holds == 0 && slot.written.empty()) spare.push_back(chunk);
+  }
+  if (spare.size() <= kKeptChunks) return;
+  std::sort(spare.begin(), spare.end(),
+            [&](int a, int b) { return slots_[a]->touched_at > slots_[b]->touched_at; });
+  for (std::size_t i = kKeptChunks; i < spare.size(); ++i) drop(spare[i]);
+}
+
+void Gathers::end_phase(Phase phase) {
+  orders_.at(static_cast<std::size_t>(phase)).end_phase();
+  ++phase_number_;
+  for (const int chunk : std::vector(present_)) {
+    if (!slots_[chunk]->bound && !keep_gathered_) drop(chunk);
+  }
+}
+
+void Gathers::drop_all(bool keep_frozen) {
+  const auto trained = [](const ShardedWeight* weight) {
+    return weight->parameter.requires_grad() || weight->parameter.grad().defined();
+  };
+  for (const int chunk : std::vector(present_)) {
+    const auto& weights = model_.chunks[chunk].weights;
+    if (!keep_frozen || !keep_gathered_ || std::any_of(weights.begin(), weights.end(), trained)) {
+      drop(chunk);
+    }
+  }
+}
+
+void Gathers::drop_unlaunched() {
+  for (const int chunk : std::vector(present_)) {
+    if (!slots_[chunk]->launched) drop(chunk);
+  }
+}
+
+bool Gathers::release_pins() {
+  bool released = false;
+  for (const int chunk : present_) {
+    Buffer& buffer = *slots_[chunk]->buffer;
+    released = released || buffer.flying();
+    buffer.release();
+  }
+  return released;
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include <twinmem/runtime/detail/sharding/buffer.h>
+#include <twinmem/runtime/detail/sharding/weights.h>
+
+namespace twinmem::detail {
+
+enum class Phase : std::uint8_t { Forward, Backward };
+
+/// Foresees which chunks a phase needs next, from the order in which it needed them the last time.
+class ChunkOrder {
+ public:
+  explicit ChunkOrder(std::vector<int> guess) : known_(std::move(guess)), count_(known_.size()) {}
+
+  /// Notes a need, and returns the chunks that followed it, up to `most`.
+  std::vector<int> advance(int chunk, std::size_t most);
+  void end_phase();
+
+ private:
+  std::vector<int> known_;
+  std::vector<int> seen_;
+  std::size_t count_;
+  std::size_t next_ = 0;
+};
+
+/// The chunks that this rank has gathered or is gathering. Calls need the Lock and OwnOps.
+class Gathers {
+ public:
+  /// A chunk's buffer, and who needs it.
+  struct Slot {
+    std::unique_ptr<Buffer> buffer;
+    bool launched = false;
+    /// The weights point into the buffer.
+    bool bound = false;
+    int holds = 0;
+    int writers = 0;
+    std::int64_t needed_in = -1;
+    std::int64_t touched_at = 0;
+    /// Weights whose shares are behind the buffer.
+    std::vector<const ShardedWeight*> written;
+  };
+
+  Gathers(BufferHome& home, const ShardedWeights& model, bool keep_gathered);
+  ~Gathers();
+  Gathers(const Gathers&) = delete;
+  Gathers& operator=(const Gathers&) = delete;
+
+  [[nodiscard]] bool whole(int chunk) const { return slots_[chunk] && slots_[chunk]->bound; }
+  /// Whether this phase has needed the chunk before, and it is still whole.
+  [[nodiscard]] bool current(int chunk) const;
+  /// Makes buffers for `chunk` and for those that will follow, and returns the ones to gather. What
+  /// can fail for lack of memory fails here, before other ranks count on this one.
+  std::vector<int> prepare(int chunk, Phase phase);
+  /// Takes part in the all-gather of `chunk`, for this rank or for another.
+  void launch(int chunk);
+  /// Makes the weights of a prepared and launched chunk whole.
+  void bind(int chunk);
+  std::shared_ptr<Slot> hold(const ShardedWeight& weight, bool write);
+  static void unhold(Slot& slot, bool write);
+
+  /// Brings the shares up to date with what was written to whole weights.
+  void write_back();
+  /// Drops chunks that nobody holds, but for the latest.
+  void trim();
+  void end_phase(Phase phase);
+  void drop_all(bool keep_frozen);
+  void drop_unlaunched();
+  /// Waits for the collectives in flight, so that their buffers can be evicted.
+  bool release_pins();
+
+ private:
+  std::unique_ptr<Buffer> fill(int chunk);
+  [[nodiscard]] bool room_ahead_for(int chunk) const;
+  void drop(int chunk);
+
+  BufferHome& home_;
+  const ShardedWeights& model_;
+  bool keep_gathered_;
+  std::vector<std::shared_ptr<Slot>> slots_;
+  /// The chunks that have a slot.
+  std::vector<int> present_;
+  std::array<ChunkOrder, 2> orders_;
+  std::size_t ahead_;
+  std::int64_t phase_number_ = 0;
+  std::int64_t touches_ = 0;
+};
+
+}  // namespace twinmem::detail

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace c10d {
+class ProcessGroup;
+}
+
+namespace twinmem::detail {
+
+/// A process group, as far as sharding needs it. After a failure of the transport the ranks are out
+/// of step for good, so every later call throws the same StateError at once.
+class Group {
+ public:
+  /// Orders the compute stream after a collective. Call it once.
+  using Wait = std::function<void()>;
+
+  /// Is a collective itself.
+  Group(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device);
+  ~Group();
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+
+  /// Every rank's message. It goes through the group's store, so it waits for no stream and cannot
+  /// be confused with a collective of the user's. `doing` is for the error if a rank stays silent.
+  std::vector<std::string> exchange(const std::string& message, const std::string& doing);
+  /// Runs `work`, and throws on every rank if it has failed on any.
+  void agree(const std::string& doing, const std::function<void()>& work);
+
+  // These work in place on a flat tensor, whose memory must stay where it is until the wait. Rank
+  // r's part is the r-th of equal ones.
+  [[nodiscard]] Wait all_gather(const at::Tensor& whole);
+  [[nodiscard]] Wait reduce_scatter(const at::Tensor& whole);
+  [[nodiscard]] Wait all_reduce(const at::Tensor& values);
+  [[nodiscard]] Wait broadcast(const at::Tensor& values, int root);
+
+  void check_intact() const;
+  /// Says that this rank could not do what the others count on.
+  void give_up(const std::string& reason);
+
+ private:
+  struct Link;
+
+  template <typename Start>
+  Wait launch(const char* collective, Start start);
+  [[nodiscard]] std::string key(std::int64_t round, int rank) const;
+
+  std::unique_ptr<Link> link_;
+  int rank_;
+  int size_;
+  std::string prefix_;
+  std::int64_t round_ = 0;
+  std::string failure_;
+};
+
+/// "rank 1", "ranks 0, 2".
+std::string name_ranks(const std::vector<int>& ranks);
+
+}  // namespace twinmem::detail

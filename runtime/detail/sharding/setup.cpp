@@ -1,0 +1,152 @@
+#include <algorithm>
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include <twinmem/runtime/detail/sharding/host_share.h>
+#include <twinmem/runtime/detail/sharding/setup.h>
+#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/log.h>
+
+namespace twinmem::detail {
+namespace {
+
+constexpr const char* kDoing = "sharding the model";
+
+std::int64_t bytes_of_weights(const ModelTensors& model, bool only_on_host) {
+  std::int64_t bytes = 0;
+  for (const auto& [name, tensor] : model.weights) {
+    if (!only_on_host || tensor.is_cpu()) bytes += tensor.numel() * tensor.element_size();
+  }
+  return bytes;
+}
+
+void check_same_model(Group& group, const ShardedWeights& weights, const ModelTensors& model) {
+  std::string own = weights.describe();
+  for (const auto& [name, tensor] : model.buffers) {
+    own += text("the buffer ", name, " [", absl::StrJoin(tensor.sizes(), ", "), "] of ",
+                c10::toString(tensor.scalar_type()), "\n");
+  }
+  const std::vector<std::string> all = group.exchange(own + "nothing more", kDoing);
+  for (std::size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    const std::vector<std::string> first = absl::StrSplit(all[0], '\n');
+    const std::vector<std::string> other = absl::StrSplit(all[rank], '\n');
+    const auto [a, b] = std::mismatch(first.begin(), first.end(), other.begin(), other.end());
+    fail<InvalidArgumentError>(
+        "the ranks must shard the same model in the same way, but rank 0 has ", *a, " where rank ",
+        rank, " has ", *b);
+  }
+}
+
+/// A gather needs a chunk and the share that it is filled from.
+void check_room(Engine& engine, const ShardedWeights& weights) {
+  std::int64_t needed = 0;
+  const Chunk* largest = nullptr;
+  for (const Chunk& chunk : weights.chunks) {
+    for (const ShardedWeight* weight : chunk.weights) {
+      const auto bytes = chunk.bytes + static_cast<std::int64_t>(weight->parameter.nbytes());
+      if (bytes <= needed) continue;
+      needed = bytes;
+      largest = &chunk;
+    }
+  }
+  needed += engine.residency().fixed_bytes();
+  const PlacementLimits limits = engine.limits();
+  const std::int64_t limit = std::min(limits.model_data_bytes, limits.capacity_bytes);
+  if (largest == nullptr || needed <= limit) return;
+  fail<OutOfMemoryError>(limit == limits.model_data_bytes ? "model_data_limit" : "the memory limit",
+                         " is ", format_bytes(limit), ", but gathering ", largest->name, " needs ",
+                         format_bytes(needed), ". Raise it to at least ", needed,
+                         " bytes, or choose a smaller chunk_size");
+}
+
+at::Tensor cut_share(const ShardedWeight& weight, const at::Tensor& values) {
+  if (weight.begin == weight.end) return at::empty({0}, values.options());
+  // Shares of one flat buffer would be taken for ties, and stay in it.
+  const at::Tensor share = weight.share_of(values);
+  return values.storage().nbytes() > values.nbytes() ? share.clone() : share;
+}
+
+void adopt_first_ranks_buffers(Group& group, const ModelTensors& model) {
+  const OwnOps own;
+  for (const auto& [name, buffer] : model.buffers) {
+    if (buffer.numel() == 0) continue;
+    const at::Tensor values = buffer.contiguous();
+    group.broadcast(values, 0)();
+    if (!values.is_same(buffer)) buffer.copy_(values);
+  }
+}
+
+}  // namespace
+
+Sharded shard_model(const ModelTensors& model, std::unique_ptr<Group> group, ManageOptions options,
+                    const Sharding& sharding) {
+  std::unique_ptr<ShardedWeights> weights;
+  group->agree(kDoing, [&] {
+    if (options.weights) {
+      fail<InvalidArgumentError>("the option `weights` does not work with a process group. Build ",
+                                 "the model on the CPU, and call load");
+    }
+    std::optional<std::int64_t> chunk_bytes;
+    if (sharding.chunk_size)
+      chunk_bytes = sharding.chunk_size->bytes_of(bytes_of_weights(model, false));
+    const Lock lock;
+    weights =
+        std::make_unique<ShardedWeights>(model.weights, group->rank(), group->size(), chunk_bytes);
+  });
+  check_same_model(*group, *weights, model);
+  const HostShare host = share_host(*group, bytes_of_weights(model, true));
+  if (host.ranks_on_host > 1 && !options.host_limit) {
+    options.host_limit = std::max<std::int64_t>(host.host_limit_bytes, 2);
+  }
+
+  std::vector<at::Tensor> parameters;
+  std::vector<at::Tensor> originals;
+  std::vector<at::Tensor> gradients;
+  Sharded sharded{.ranks_on_host = host.ranks_on_host};
+  try {
+    group->agree(kDoing, [&] {
+      for (const ShardedWeight& weight : weights->weights) {
+        const OwnOps own;
+        parameters.push_back(weight.parameter);
+        originals.push_back(weight.parameter.variable_data());
+        gradients.push_back(std::exchange(weight.parameter.mutable_grad(), {}));
+        weight.parameter.set_data(cut_share(weight, originals.back()));
+      }
+      sharded.local = std::make_shared<Runtime>(model, options);
+      const Lock lock;
+      check_room(sharded.local->core().engine(), *weights);
+    });
+    const Lock lock;
+    sharded.sharder = Sharder::create(sharded.local->core().shared_from_this(), std::move(group),
+                                      std::move(weights), sharding.keep_gathered);
+    if (sharded.sharder->group().size() > 1) {
+      sharded.sharder->adopt_first_rank(originals);
+      adopt_first_ranks_buffers(sharded.sharder->group(), model);
+    }
+  } catch (const std::exception&) {
+    if (sharded.sharder) {
+      const Lock lock;
+      sharded.sharder->show_shares(false);
+    }
+    sharded.sharder.reset();
+    sharded.local.reset();
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      parameters[i].set_data(originals[i]);
+      parameters[i].mutable_grad() = gradients[i];
+    }
+    throw;
+  }
+  for (std::size_t i = 0; i < gradients.size(); ++i) parameters[i].mutable_grad() = gradients[i];
+  if (host.ranks_on_host > 1 && at::get_num_threads() > host.threads) {
+    log(LogLevel::Info, host.ranks_on_host, " ranks share this host, so each uses ", host.threads,
+        " threads");
+    at::set_num_threads(host.threads);
+  }
+  return sharded;
+}
+
+}  // namespace twinmem::detail

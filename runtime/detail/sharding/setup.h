@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+
+#include <twinmem/runtime/detail/sharding/sharder.h>
+#include <twinmem/runtime/sharded_runtime.h>
+
+namespace twinmem::detail {
+
+struct Sharded {
+  std::shared_ptr<Runtime> local;
+  std::shared_ptr<Sharder> sharder;
+  int ranks_on_host = 1;
+};
+
+/// Cuts the model into shares, and puts this rank's under a runtime. If it fails on any rank it
+/// throws on all, and the model is as it was.
+Sharded shard_model(const ModelTensors& model, std::unique_ptr<Group> group, ManageOptions options,
+                    const Sharding& sharding);
+
+}  // namespace twinmem::detail

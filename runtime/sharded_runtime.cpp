@@ -1,0 +1,259 @@
+#include <algorithm>
+#include <array>
+#include <sstream>
+
+#include <ATen/ops/empty_strided.h>
+
+#include <twinmem/runtime/detail/autograd.h>
+#include <twinmem/runtime/detail/sharding/saving.h>
+#include <twinmem/runtime/detail/sharding/setup.h>
+#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/log.h>
+
+namespace twinmem {
+namespace {
+
+using detail::fail;
+using detail::Lock;
+using detail::ShardedWeight;
+using detail::Sharder;
+
+constexpr std::array kFigures = {
+    &RankStats::h2d_bytes,   &RankStats::d2h_bytes,        &RankStats::move_volume,
+    &RankStats::evictions,   &RankStats::gathered_bytes,   &RankStats::reduced_bytes,
+    &RankStats::share_bytes, &RankStats::peak_chunk_bytes, &RankStats::peak_model_bytes};
+/// A weight, its gradient and two moments.
+constexpr std::int64_t kCopiesInTraining = 4;
+
+/// A token that runs `undo` on the sharder when it is dropped, unless the runtime has closed.
+template <typename Undo>
+std::shared_ptr<void> until_dropped(const std::shared_ptr<Sharder>& sharder, Undo undo) {
+  return {sharder.get(), [weak = std::weak_ptr(sharder), undo](void* /*sharder*/) {
+            const Lock lock;
+            if (const auto alive = weak.lock()) undo(*alive);
+          }};
+}
+
+at::Tensor in_old_layout(const ShardedWeight& weight, const at::Tensor& values) {
+  if (values.strides() == c10::IntArrayRef(weight.strides)) return values;
+  const at::Tensor old = at::empty_strided(weight.sizes, weight.strides, values.options());
+  return old.is_non_overlapping_and_dense() ? old.copy_(values) : values;
+}
+
+}  // namespace
+
+RankStats& RankStats::operator+=(const RankStats& other) {
+  for (const auto figure : kFigures) this->*figure += other.*figure;
+  return *this;
+}
+
+ShardedRuntime::ShardedRuntime(std::shared_ptr<Runtime> local)
+    : Manager(local->core().engine().shared_from_this()), local_(std::move(local)) {}
+
+std::unique_ptr<ShardedRuntime> ShardedRuntime::create(
+    const ModelTensors& model, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
+    ManageOptions options, const Sharding& sharding) {
+  const c10::Device origin = model.weights.empty() ? c10::kCPU : model.weights[0].tensor.device();
+  auto group = std::make_unique<detail::Group>(process_group, options.device.torch_device());
+  detail::Sharded sharded =
+      detail::shard_model(model, std::move(group), std::move(options), sharding);
+  std::unique_ptr<ShardedRuntime> made(new ShardedRuntime(sharded.local));
+  made->sharder_ = sharded.sharder;
+  made->model_ = model;
+  made->origin_ = origin;
+  made->rank_ = sharded.sharder->group().rank();
+  made->ranks_ = sharded.sharder->group().size();
+  made->ranks_on_host_ = sharded.ranks_on_host;
+  made->chunk_bytes_ = sharded.sharder->model().chunk_bytes;
+  return made;
+}
+
+ShardedRuntime::~ShardedRuntime() {
+  if (detail::in_forked_child() || local_->closed()) return;
+  try {
+    close(false);
+  } catch (const std::exception& error) {
+    detail::log(detail::LogLevel::Warning, "could not close a runtime: ", error.what());
+  }
+}
+
+Sharder& ShardedRuntime::sharder(const char* operation) const {
+  if (!sharder_) fail<StateError>(operation, " is not possible: the runtime is closed");
+  engine_->check_callable(operation);
+  return *sharder_;
+}
+
+const ShardedWeight* ShardedRuntime::find(const at::Tensor& weight) const {
+  return sharder("finding a share").model().find(weight);
+}
+
+std::shared_ptr<void> ShardedRuntime::show_shares(bool stepping) {
+  sharder("local_shares").show_shares(stepping);
+  return until_dropped(sharder_, [](Sharder& sharder) { sharder.show_whole(); });
+}
+
+std::shared_ptr<void> ShardedRuntime::begin_step() {
+  const Lock lock;
+  sharder("step").meet_with_gradients("stepping the optimizer");
+  return show_shares(true);
+}
+
+std::shared_ptr<void> ShardedRuntime::local_shares() {
+  const Lock lock;
+  return show_shares(false);
+}
+
+std::shared_ptr<void> ShardedRuntime::no_sync() {
+  const Lock lock;
+  ++sharder("no_sync").no_sync_depth;
+  return until_dropped(sharder_, [](Sharder& sharder) { --sharder.no_sync_depth; });
+}
+
+void ShardedRuntime::end_iteration() {
+  local_->end_iteration();
+}
+
+void ShardedRuntime::end_forward() {
+  const Lock lock;
+  sharder("end_forward").end_forward();
+}
+
+void ShardedRuntime::barrier(const std::string& doing) {
+  const Lock lock;
+  sharder("barrier").meet(doing.empty() ? "waiting" : doing);
+}
+
+std::shared_ptr<void> ShardedRuntime::use(const std::vector<at::Tensor>& tensors, bool write) {
+  std::shared_ptr<void> pins = local_->use(tensors, write);
+  const Lock lock;
+  if (write && !sharder("use").showing_shares()) sharder_->meet("entering use() to write");
+  return pins;
+}
+
+std::optional<std::pair<std::int64_t, std::int64_t>> ShardedRuntime::share_range(
+    const at::Tensor& weight) const {
+  const Lock lock;
+  const ShardedWeight* found = find(weight);
+  return found != nullptr ? std::optional(std::pair(found->begin, found->end)) : std::nullopt;
+}
+
+at::Tensor ShardedRuntime::assemble(const at::Tensor& weight, const at::Tensor& share) {
+  const Lock lock;
+  const ShardedWeight* found = find(weight);
+  if (found == nullptr) fail<InvalidArgumentError>("the tensor is not a weight of this runtime");
+  if (!share.defined() || share.dim() != 1 || share.numel() != found->end - found->begin) {
+    fail<InvalidArgumentError>("a share of ", found->name, " is flat, with ",
+                               found->end - found->begin, " elements on rank ", rank_);
+  }
+  return in_old_layout(*found, sharder_->assemble(*found, share));
+}
+
+void ShardedRuntime::sum_over_ranks(const at::Tensor& values) {
+  const Lock lock;
+  if (!values.defined() || values.device() != device().torch_device()) {
+    fail<InvalidArgumentError>("sum_over_ranks needs a tensor on ", device().torch_device().str());
+  }
+  sharder("sum_over_ranks").meet(detail::text("summing ", values.numel(), " numbers"));
+  const detail::OwnOps own;
+  const at::Tensor sum = values.clone(c10::MemoryFormat::Contiguous);
+  sharder_->group().all_reduce(sum)();
+  values.copy_(sum);
+}
+
+void ShardedRuntime::save(const std::filesystem::path& folder,
+                          const std::vector<ShardedState>& state) {
+  barrier("saving a checkpoint");
+  const std::shared_ptr<void> shares = local_shares();
+  detail::save_shares(*sharder_, local_->core(), model_, state, folder);
+}
+
+void ShardedRuntime::load(const std::filesystem::path& path,
+                          const std::vector<ShardedState>& state) {
+  barrier("loading a checkpoint");
+  const std::shared_ptr<void> shares = local_shares();
+  detail::load_shares(*sharder_, local_->core(), model_, state, path);
+}
+
+RankStats ShardedRuntime::rank_stats(bool totals) const {
+  const Lock lock;
+  detail::BufferHome& home = sharder("rank_stats").home();
+  const IterationStats moves =
+      totals ? this->totals() : last_iteration().value_or(IterationStats{});
+  const detail::Traffic traffic = totals ? home.totals() : home.last_iteration();
+  return {
+      .h2d_bytes = moves.h2d_bytes,
+      .d2h_bytes = moves.d2h_bytes,
+      .move_volume = moves.move_volume,
+      .evictions = moves.evictions,
+      .gathered_bytes = traffic.gathered_bytes,
+      .reduced_bytes = traffic.reduced_bytes,
+      .share_bytes = model_bytes(Place::Device) + model_bytes(Place::Host) - home.buffer_bytes(),
+      .peak_chunk_bytes = traffic.peak_buffer_bytes,
+      .peak_model_bytes = moves.peak_model_bytes};
+}
+
+std::vector<RankStats> ShardedRuntime::stats_by_rank(bool totals) {
+  const RankStats own = rank_stats(totals);
+  std::string note;
+  for (const auto figure : kFigures) note += detail::text(own.*figure, " ");
+  const Lock lock;
+  std::vector<RankStats> all;
+  for (const std::string& other : sharder("stats_by_rank").meet("collecting statistics", note)) {
+    std::istringstream numbers(other);
+    RankStats& stats = all.emplace_back();
+    for (const auto figure : kFigures) numbers >> stats.*figure;
+  }
+  return all;
+}
+
+void ShardedRuntime::abandon() {
+  const Lock lock;
+  if (sharder_) sharder_->drop_chunks();
+  sharder_.reset();
+  local_->core().abandon();
+}
+
+void ShardedRuntime::close(bool gather) {
+  if (!sharder_) return;
+  const std::vector<ShardedWeight> weights = sharder_->model().weights;
+  // Each weight and its gradient.
+  std::vector<std::pair<at::Tensor, at::Tensor>> wholes;
+  std::int64_t bytes = 0;
+  {
+    const std::shared_ptr<void> shares = local_shares();
+    for (const ShardedWeight& weight : gather ? weights : std::vector<ShardedWeight>()) {
+      const at::Tensor& own = weight.parameter;
+      const at::Tensor values = assemble(own, own);
+      wholes.emplace_back(values, own.grad().defined() ? assemble(own, own.grad()) : at::Tensor());
+      bytes += static_cast<std::int64_t>(values.nbytes());
+    }
+    {
+      const Lock lock;
+      sharder_->drop_chunks();
+    }
+    local_->close();
+    const Lock lock;
+    sharder_.reset();
+  }
+  for (const ShardedWeight& weight : weights)
+    detail::set_gradient_callback(weight.parameter, nullptr);
+  const std::vector<NamedTensor> buffers = std::exchange(model_, {}).buffers;
+  if (!gather) return;
+
+  const bool fits = kCopiesInTraining * bytes <= device().capacity() - device().allocated_bytes();
+  const c10::Device target = fits ? origin_ : c10::kCPU;
+  if (target != origin_) {
+    detail::log(detail::LogLevel::Warning, "the whole model's data does not fit on ", origin_.str(),
+                ", so close() leaves it on the CPU");
+  }
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const auto [values, gradient] = std::exchange(wholes[i], {});
+    weights[i].parameter.set_data(values.to(target));
+    weights[i].parameter.mutable_grad() = gradient.defined() ? gradient.to(target) : gradient;
+  }
+  for (const auto& [name, buffer] : buffers) {
+    if (buffer.device() != target) buffer.set_data(buffer.to(target));
+  }
+}
+
+}  // namespace twinmem
