@@ -18,7 +18,7 @@ configure_check = CC=clang-$(LLVM) CXX=clang++-$(LLVM) cmake -S . -B build/$(1) 
 	--log-level=WARNING -DCMAKE_BUILD_TYPE=Check -DCMAKE_CXX_FLAGS_CHECK='$(check_flags)' \
 	-DPython_EXECUTABLE=$(abspath $(python)) -DTWINMEM_TESTS=ON -DTWINMEM_PRECOMPILE=ON \
 	-DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON
-ctest := ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
+ctest := OMP_NUM_THREADS=1 ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 
 .PHONY: help setup tools package demo test stubs wheel format lint tidy asan tsan clean
 .NOTPARALLEL:

@@ -29,7 +29,8 @@ install(DIRECTORY ${folders} c DESTINATION include/twinmem COMPONENT cpp FILES_M
         PATTERN "*.h" PATTERN detail EXCLUDE PATTERN policies EXCLUDE
         REGEX "/runtime/twinmem\\.h$" EXCLUDE)
 install(FILES ${PROJECT_SOURCE_DIR}/runtime/twinmem.h DESTINATION include/twinmem COMPONENT cpp)
-set_target_properties(twinmem PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# CMake leaves LibTorch out of the link path if it is inside the project, as in .venv.
+set_target_properties(twinmem PROPERTIES INSTALL_RPATH ${TORCH_ROOT}/lib INSTALL_RPATH_USE_LINK_PATH ON)
 
 if(TWINMEM_PYTHON)
   add_subdirectory(python)

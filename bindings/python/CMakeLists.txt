@@ -10,7 +10,6 @@ twinmem_precompile(_core <pybind11/pybind11.h> <pybind11/stl.h> <torch/csrc/util
 # The package carries libtwinmem and Abseil in lib/. An RPATH, unlike a RUNPATH, also serves the
 # libraries that Abseil's own libraries need. PyTorch's are already loaded by the time of the import.
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
-set_target_properties(twinmem PROPERTIES INSTALL_RPATH "$ORIGIN")
 target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 target_link_options(twinmem PRIVATE LINKER:--disable-new-dtags)
 
