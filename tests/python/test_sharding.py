@@ -150,6 +150,18 @@ def test_activation_checkpointing_with_a_block_used_twice(kind):
     on_ranks(2, recomputes, kind)
 
 
+def runs_compiled_blocks(group):
+    twins = Twins(group, lambda: net(layers=3), limit=None, policy="cpu")
+    for block in twins.model.blocks:
+        block.forward = torch.compile(block.forward, backend="aot_eager")
+    twins.train(2)
+    twins.close_and_check()
+
+
+def test_compiled_blocks():
+    on_ranks(1, runs_compiled_blocks)
+
+
 def uses_weights_outside_forward(group):
     def loss(model, step, rank):
         penalty = model.blocks[2].up.weight.t()[3:].square().sum()
@@ -376,6 +388,10 @@ def refuses(group):
     own.twinmem_elementwise = True
     rt.manage_optimizer(own)
     own.step()
+    model.late = nn.Linear(2, 2)
+    with pytest.raises(twinmem.StateError, match=r"late.weight joined the model after"):
+        loss_of(model, 0, 0)
+    del model.late
     model.embed.weight.register_post_accumulate_grad_hook(print)
     with pytest.raises(twinmem.StateError, match=r"embed.weight has a post-accumulate"):
         loss_of(model, 0, 0)

@@ -88,10 +88,12 @@ def clips_and_skips_together(group):
     twins = Twins(group, make_optimizer=adamw)
     twins.rt.close()
     model = net()
+    # It finds the runtime by itself, whichever is made first.
+    early = fast_adamw(model.parameters(), max_grad_norm=0.3) if group.size() == 2 else None
     rt = twinmem.manage(
         model, device=DEVICE, model_data_limit=tight_limit(model, group), process_group=group
     )
-    optimizer = fast_adamw(model.parameters(), max_grad_norm=0.3)
+    optimizer = early or fast_adamw(model.parameters(), max_grad_norm=0.3)
     for step in range(4):
         optimizer.zero_grad()
         loss_of(model, step, group.rank()).backward()

@@ -51,7 +51,6 @@ class ShardedRuntime(Runtime):
         self._checkpoint_group = group
         self._sum_over_ranks = sharded.sum_over_ranks
         self._sharded_steps: list[ShardedStep] = []
-        self._named_weights = list(model.named_parameters())
         self._shapes: dict[torch.Tensor, tuple[int, ...]] = {
             weight: tuple(weight.shape) for weight in model.parameters()
         }
@@ -59,7 +58,15 @@ class ShardedRuntime(Runtime):
         self._forward_hook = model.register_forward_hook(_Hook(self._end_forward))
 
     def _end_forward(self, *_: object) -> None:
-        _check_no_gradient_hooks(self._named_weights)
+        weights = list(self._model.named_parameters())
+        _check_no_gradient_hooks(weights)
+        for name, weight in weights:
+            trained = isinstance(weight, nn.Parameter) and weight.requires_grad
+            if trained and weight not in self._shapes:
+                raise StateError(
+                    f"{name} joined the model after it was sharded, so the ranks would not agree "
+                    "on its gradient. Add adapters before manage(), and load without assign=True"
+                )
         self._sharded.end_forward()
 
     def manage_optimizer(self, optimizer: Optimizer) -> None:
