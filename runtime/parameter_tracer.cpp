@@ -25,12 +25,10 @@ std::vector<std::int64_t> column(const detail::OpRecorder& recorder,
 
 }  // namespace
 
-ParameterTracer::ParameterTracer(std::function<ModelTensors()> model,
-                                 ParameterTracerOptions options)
+ParameterTracer::ParameterTracer(ModelTensors model, ParameterTracerOptions options)
     : model_(std::move(model)),
       options_(std::move(options)),
       recorder_(std::make_shared<detail::OpRecorder>(options_.device)) {
-  if (!model_) fail<InvalidArgumentError>("the parameter tracer was given no model");
   if (options_.dtype && !at::isFloatingType(*options_.dtype)) {
     fail<InvalidArgumentError>("the dtype to trace in must be a floating one, not ",
                                c10::toString(*options_.dtype));
@@ -48,7 +46,7 @@ ParameterTracer::~ParameterTracer() {
 void ParameterTracer::begin() {
   if (!running()) {
     detail::OpRecorder::check_none_running();
-    auto stand_ins = std::make_unique<detail::StandIns>(model_(), options_.device, options_.dtype);
+    auto stand_ins = std::make_unique<detail::StandIns>(model_, options_.device, options_.dtype);
     recorder_->start(*stand_ins);
     stand_ins_ = std::move(stand_ins);
   }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -56,14 +55,13 @@ struct ParameterTracerOptions {
 /// as the generators have their state. A process has one run at a time, made from one thread.
 class TWINMEM_API ParameterTracer {
  public:
-  /// `model` is called at the start of each run.
-  ParameterTracer(std::function<ModelTensors()> model, ParameterTracerOptions options);
+  explicit ParameterTracer(ModelTensors model, ParameterTracerOptions options = {});
   /// For a `torch::nn::Module`, or a holder of one.
   template <typename Module>
     requires requires(Module& model) { model.named_buffers(); } ||
              requires(Module& model) { model->named_buffers(); }
   explicit ParameterTracer(Module& model, ParameterTracerOptions options = {})
-      : ParameterTracer([tensors = tensors_of(model)] { return tensors; }, std::move(options)) {}
+      : ParameterTracer(tensors_of(model), std::move(options)) {}
   ~ParameterTracer();
   ParameterTracer(const ParameterTracer&) = delete;
   ParameterTracer& operator=(const ParameterTracer&) = delete;
@@ -89,6 +87,8 @@ class TWINMEM_API ParameterTracer {
   void close();
   [[nodiscard]] bool running() const { return stand_ins_ != nullptr; }
 
+  /// For a model whose tensors have been replaced. It holds from the next run on.
+  void set_model(ModelTensors model) { model_ = std::move(model); }
   void add_hook(std::shared_ptr<OpHook> hook);
   [[nodiscard]] TrainingPhase phase() const;
   /// Sets the phase while the token lives.
@@ -118,7 +118,7 @@ class TWINMEM_API ParameterTracer {
     }
   }
 
-  std::function<ModelTensors()> model_;
+  ModelTensors model_;
   ParameterTracerOptions options_;
   std::shared_ptr<detail::OpRecorder> recorder_;
   std::unique_ptr<detail::StandIns> stand_ins_;

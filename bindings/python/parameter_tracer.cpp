@@ -21,9 +21,10 @@ Named to_pairs(const std::vector<NamedTensor>& tensors) {
   return pairs;
 }
 
-std::vector<NamedTensor> from_pairs(const py::object& pairs) {
+std::vector<NamedTensor> from_pairs(const Named& pairs) {
   std::vector<NamedTensor> tensors;
-  for (auto& [name, tensor] : py::list(pairs).cast<Named>()) tensors.push_back({name, tensor});
+  tensors.reserve(pairs.size());
+  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
   return tensors;
 }
 
@@ -77,15 +78,14 @@ void bind_parameter_tracer(py::module_& module) {
       });
 
   py::class_<ParameterTracer>(module, "ParameterTracer")
-      .def(py::init([](py::object model, std::optional<at::ScalarType> dtype, py::handle device) {
-        const auto tensors = [model = share(std::move(model))] {
-          const py::gil_scoped_acquire gil;
-          return ModelTensors{from_pairs(model->attr("named_parameters")()),
-                              from_pairs(model->attr("named_buffers")())};
-        };
-        return std::make_unique<ParameterTracer>(tensors,
+      .def(py::init([](std::optional<at::ScalarType> dtype, py::handle device) {
+        return std::make_unique<ParameterTracer>(ModelTensors{},
                                                  ParameterTracerOptions{to_device(device), dtype});
       }))
+      .def("set_model",
+           [](ParameterTracer& tracer, const Named& weights, const Named& buffers) {
+             tracer.set_model({from_pairs(weights), from_pairs(buffers)});
+           })
       .def("begin", &ParameterTracer::begin, WithoutGil())
       .def("input", &ParameterTracer::input, WithoutGil())
       .def("backward", &ParameterTracer::backward, WithoutGil())

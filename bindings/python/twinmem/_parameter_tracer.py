@@ -79,7 +79,7 @@ class ParameterTracer:
         if dtype is not None and not isinstance(dtype, torch.dtype):
             raise InvalidArgumentError(f"dtype must be a torch.dtype, not {dtype!r}")
         self._model = model
-        self._core = _core.ParameterTracer(model, dtype, device)
+        self._core = _core.ParameterTracer(dtype, device)
         self._restore: weakref.finalize[[], ParameterTracer] | None = None
         for hook in hooks:
             self.add_hook(hook)
@@ -92,11 +92,14 @@ class ParameterTracer:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model with its inputs moved and cast. Starts a run unless one is open."""
         if not self._core.running:
-            for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
+            weights = list(self._model.named_parameters())
+            buffers = list(self._model.named_buffers())
+            for name, tensor in weights + buffers:
                 if nn.parameter.is_lazy(tensor):
                     raise InvalidArgumentError(
                         f"{name} has no shape yet. Run the lazy module once first"
                     )
+            self._core.set_model(weights, buffers)
             self._restore = weakref.finalize(self, _PythonState(self._model).restore)
         try:
             self._core.begin()

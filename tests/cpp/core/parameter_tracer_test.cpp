@@ -6,6 +6,7 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/rand.h>
+#include <torch/nn/modules/linear.h>
 
 #include <twinmem/runtime/parameter_tracer.h>
 
@@ -31,7 +32,7 @@ struct Model {
     return at::layer_norm(x, {x.size(-1)}, weights.at(name), weights.at(name + ".bias"));
   }
 
-  ModelTensors operator()() const {
+  [[nodiscard]] ModelTensors tensors() const {
     ModelTensors tensors;
     for (const auto& [name, tensor] : weights) tensors.weights.push_back({name, tensor});
     return tensors;
@@ -59,7 +60,7 @@ TEST_CASE("the parameter tracer gives Gemini's figures for its simple model") {
   model.add("b", {4, 8});
   model.add("second", {4});
   model.add("c", {4, 4});
-  ParameterTracer tracer(model, {device, at::kHalf});
+  ParameterTracer tracer(model.tensors(), {device, at::kHalf});
   const auto forward = [&](const at::Tensor& ids) {
     const at::Tensor x = model.linear("a", at::embedding(model.weights["table"], ids));
     return model.linear("c", model.norm("second", model.linear("b", model.norm("first", x))));
@@ -80,7 +81,7 @@ TEST_CASE("the parameter tracer follows repeated layers, and gives the model bac
   const at::Tensor weight = model.weights["a"];
   const at::Tensor before = weight.detach().clone();
   const auto log = std::make_shared<Log>();
-  ParameterTracer tracer(model, {device, at::kHalf});
+  ParameterTracer tracer(model.tensors(), {device, at::kHalf});
   tracer.add_hook(log);
 
   const auto forward = [&](at::Tensor x) {
@@ -101,6 +102,14 @@ TEST_CASE("the parameter tracer follows repeated layers, and gives the model bac
   CHECK(tracer.phase() == TrainingPhase::Forward);
   CHECK_FALSE(tracer.running());
   CHECK((weight.equal(before) && weight.scalar_type() == at::kFloat && !weight.grad().defined()));
+}
+
+TEST_CASE("the parameter tracer takes a LibTorch module") {
+  const testing::TestDevice device;
+  torch::nn::Linear model(5, 2);
+  ParameterTracer tracer(model, {.device = device});
+  tracer.backward(tracer.forward(model, at::ones({3, 5})).sum());
+  CHECK(tracer.model_data_list() == Sizes{48, 96});
 }
 
 }  // namespace
