@@ -62,6 +62,7 @@ lint: tools ## Check the format, and run ruff and mypy
 	ruff format --check
 	ruff check
 	mypy
+	mypy docs/examples
 
 # The files named cuda_* need the CUDA Toolkit.
 TIDY ?= $(call files,'*.cpp' '*.c' $(if $(shell command -v nvcc),,':!*/cuda_*'))

@@ -14,7 +14,7 @@ from twinmem import _core
 STUB = Path(__file__).parents[1] / "bindings" / "python" / "twinmem" / "_core.pyi"
 HEADER = (
     "# Written by `make stubs`.\n"
-    '# mypy: disable-error-code="no-untyped-def, override, type-arg, overload-cannot-match"\n'
+    '# mypy: disable-error-code="assignment, no-untyped-def, override, type-arg"\n'
 )
 
 

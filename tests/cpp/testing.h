@@ -2,7 +2,7 @@
 
 #include <string>
 
-// PyTorch has a CHECK too, which aborts. Its header comes first, so that it cannot replace Catch2's.
+// PyTorch has a CHECK too, which aborts. Its header comes first, so that Catch2's is the one left.
 #if __has_include(<c10/util/Logging.h>)
 #include <c10/util/Logging.h>
 #undef CHECK

@@ -1,5 +1,5 @@
 # Written by `make stubs`.
-# mypy: disable-error-code="no-untyped-def, override, type-arg, overload-cannot-match"
+# mypy: disable-error-code="assignment, no-untyped-def, override, type-arg"
 from __future__ import annotations
 
 import collections.abc
