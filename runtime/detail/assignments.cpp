@@ -2,6 +2,7 @@
 
 #include <twinmem/runtime/detail/assignments.h>
 #include <twinmem/runtime/detail/runtime_core.h>
+#include <twinmem/runtime/detail/sharding/hooks.h>
 
 namespace twinmem::detail {
 namespace {
@@ -26,6 +27,7 @@ bool adopt(const Assignment& assignment) {
   auto alive = assignment.tensor.lock();
   if (!core || core->closed() || !alive) return true;
   const at::Tensor tensor(std::move(alive));
+  if (const ShardHooks* hooks = shard_hooks; hooks && hooks->is_sharded(tensor)) return true;
   const std::string name = core->data().name_of(tensor);
   if (name.empty() || block_of(tensor) != nullptr || !tensor.has_storage() ||
       tensor.device() != core->engine().backend().torch_device()) {

@@ -32,6 +32,8 @@ constexpr std::array kNoValues = {"_unsafe_view"sv,
 /// Arguments that normalisation ops write although their schemas do not say so.
 constexpr std::array kHiddenWrites = {"running_mean"sv, "running_var"sv, "running_min"sv,
                                       "running_max"sv};
+/// Composites that hold a pointer to an argument while their parts run.
+constexpr std::array kKeepsPointers = {"ctc_loss"sv};
 /// List ops beside `_foreach_*`.
 constexpr std::array kListOps = {"_fused_adam_"sv, "_fused_adamw_"sv, "_fused_sgd_"sv,
                                  "_fused_adagrad_"sv,
@@ -66,8 +68,9 @@ OpInfo classify(const c10::OperatorHandle& op, std::string_view space, std::stri
   const bool is_view =
       !schema.is_mutable() && !returns.empty() && returns[0].alias_info() != nullptr;
   const bool like = name.ends_with("_like") || name.starts_with("new_");
-  info.passes = is_view || op.hasTag(at::Tag::inplace_view) || among(kNoValues, name) ||
-                (!schema.is_mutable() && (like || only_composite(op)));
+  info.passes =
+      is_view || op.hasTag(at::Tag::inplace_view) || among(kNoValues, name) ||
+      (!schema.is_mutable() && (like || (only_composite(op) && !among(kKeepsPointers, name))));
   info.makes_like = !schema.is_mutable() && (like || name == "clone");
   info.rebinds = name == "set_";
   info.precedes_assignment = name == "_has_compatible_shallow_copy_type";

@@ -193,6 +193,20 @@ class Odd(nn.Module):
         self.note = int(state)
 
 
+def test_a_load_in_inference_mode_can_be_trained_on(device, saved):
+    with managed(device) as (model, optimizer, rt):
+        with torch.inference_mode():
+            rt.load(saved)
+        steps(model, optimizer, 1)
+        assert optimizer.state[model[0][0].weight]["step"] == 3
+
+
+def test_tensors_under_keys_that_print_alike(device, tmp_path):
+    with managed(device) as (_, _, rt):
+        rt.save(tmp_path, {1: torch.tensor(1), "1": torch.tensor(2)})
+        assert rt.load(tmp_path) == {1: 1, "1": 2}
+
+
 def test_odd_tensors_module_state_and_parameters_outside_the_model(device, tmp_path):
     def run(value, act):
         outsider = nn.Parameter(torch.full((3,), float(value), device=TORCH_DEVICE))

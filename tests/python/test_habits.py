@@ -470,3 +470,32 @@ def test_swapping_tensors_is_refused_until_the_runtime_is_closed(device):
         assert_same_bits(snapshot(model, optimizer), before)
     torch.utils.swap_tensors(model[0][0].weight, other)
     assert not model[0][0].weight.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_cuda_graph_is_refused(device):
+    with evicted_model(device) as (model, optimizer, _):
+        inputs = values()
+        with (
+            pytest.raises(twinmem.StateError, match="CUDA graph"),
+            torch.cuda.graph(torch.cuda.CUDAGraph()),
+        ):
+            model(inputs)
+        steps(model, optimizer)
+
+
+def test_an_op_that_keeps_a_pointer_to_its_argument(device):
+    model = nn.ParameterList([torch.randn(6, 2, 4).log_softmax(-1)])
+    model.append(nn.Parameter(torch.tensor([5, 6]), requires_grad=False))
+    targets = torch.tensor([[1, 2], [3, 1]], device=TORCH_DEVICE)
+
+    @torch.no_grad()
+    def loss():
+        return nn.functional.ctc_loss(model[0], targets, model[1], torch.tensor([2, 2]))
+
+    model.to(TORCH_DEVICE)
+    expected = loss()
+    with twinmem.manage(model, device=device, policy="cpu"):
+        model[1].sum()
+        assert loss() == expected

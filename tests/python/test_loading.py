@@ -58,6 +58,27 @@ def test_a_saved_llama_streams_in_and_trains_like_plain(device, tmp_path, shard_
     assert_same_bits(snapshot(model, optimizer), snapshot(plain, plain_optimizer))
 
 
+def test_lora_on_a_streamed_model(device, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    def adapted(base):
+        torch.manual_seed(0)
+        model = get_peft_model(base, LoraConfig(r=4, target_modules=["q_proj", "up_proj"]))
+        return model, adamw(model)
+
+    llama().save_pretrained(tmp_path)
+    plain, plain_optimizer = adapted(llama().to(TORCH_DEVICE))
+    train(plain, plain_optimizer, llama_loss)
+    base = on_meta(llama)
+    most = weight_bytes(base) // 3
+    with twinmem.manage(base, device=device, model_data_limit=most, weights=tmp_path) as rt:
+        model, optimizer = adapted(base)
+        rt.manage_optimizer(optimizer)
+        train(model, optimizer, llama_loss)
+        assert rt.last_iteration.steady
+        assert_same_bits(snapshot(model, optimizer), snapshot(plain, plain_optimizer))
+
+
 def test_a_new_head_needs_init(device, tmp_path):
     base = llama(tie_word_embeddings=False).model
     base.save_pretrained(tmp_path)
@@ -167,6 +188,5 @@ def test_host_memory_stays_within_a_tenth_of_the_model_data(tmp_path):
     # The emulated device's memory comes from malloc, which would otherwise keep what is evicted.
     settings = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     peak, held = json.loads(subprocess.check_output(script, env=settings))
-    print(f"peak {peak}, model data {held}")
     assert held == 40 * 1025 * 1026 * 4
     assert peak <= 1.1 * held

@@ -193,6 +193,27 @@ def test_a_data_loader_forks_beside_a_runtime(device):
     assert_like_plain(device, run)
 
 
+@pytest.mark.emulated
+def test_a_forked_worker_that_uses_a_weight_is_told_what_to_do(device):
+    with evicted_model(device) as (model, _, _):
+        loader = torch.utils.data.DataLoader(
+            [0],
+            collate_fn=lambda _: model[0][0].weight.sum(),
+            num_workers=1,
+            multiprocessing_context="fork",
+        )
+        with pytest.raises(twinmem.StateError, match="spawn"):
+            next(iter(loader))
+
+
+def test_host_memory_is_not_rounded_up_to_a_power_of_two(device):
+    model = mlp(4, 513)
+    optimizer = adamw(model)
+    with twinmem.manage(model, optimizer, device, policy="cpu") as rt:
+        steps(model, optimizer, 3)
+        assert rt.totals.peak_host_bytes <= 1.15 * 4 * weight_bytes(model)
+
+
 EXIT = """
 import sys, torch, twinmem
 device = twinmem.Device(sys.argv[1])

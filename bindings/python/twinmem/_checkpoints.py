@@ -75,10 +75,12 @@ class CheckpointMethods:
         and buffers alone.
         """
         loads: list[_Load] = []
-        self._on_all_ranks(lambda: loads.append(_Load(self, path, optimizers)))
-        self._on_all_ranks(loads[0].reserve)
-        self._on_all_ranks(loads[0].read)
-        self._flush("load")
+        # State that is made in inference mode could never be updated.
+        with torch.inference_mode(False):
+            self._on_all_ranks(lambda: loads.append(_Load(self, path, optimizers)))
+            self._on_all_ranks(loads[0].reserve)
+            self._on_all_ranks(loads[0].read)
+            self._flush("load")
         self._loaded()
         return loads[0].extra
 

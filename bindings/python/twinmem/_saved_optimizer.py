@@ -23,8 +23,13 @@ class Shelf:
     device: torch.device
     types: dict[str, tuple[torch.dtype, list[int]]] = dataclasses.field(default_factory=dict)
     pieces: list[_core.Piece] = dataclasses.field(default_factory=list)
+    _taken: set[str] = dataclasses.field(default_factory=set)
 
     def store(self, name: str, tensor: torch.Tensor) -> Node:
+        # The keys 1 and "1" give one name.
+        while name in self._taken:
+            name += "'"
+        self._taken.add(name)
         self.pieces.append(_core.Piece(self.section, [name], tensor, tensor.shape))
         return {"tensor": name, "on_gpu": tensor.is_cuda}
 

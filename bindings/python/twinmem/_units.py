@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from twinmem import _core
+from twinmem._errors import StateError
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
@@ -70,6 +71,7 @@ class Unit:
         self._slots = [(owner._parameters, key) for _, owner, key in slots]
         self._names = [f"{prefix}.{key}" if prefix else key for prefix, _, key in slots]
         self._pin_backward = type(module) is not nn.Embedding
+        self._on_gpu = core.device.torch_device.type == "cuda"
         self._calls = _Calls()
         self._handles = [
             module.register_forward_pre_hook(_Hook(self._enter), prepend=True),
@@ -80,6 +82,11 @@ class Unit:
     def _enter(self, _inputs: object) -> None:
         calls = self._calls.open
         calls.append(None)
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            raise StateError(
+                f"a CUDA graph cannot capture {next(iter(self._names), 'a managed model')}, whose "
+                "address changes when it moves. Run without graphs, or close the runtime first"
+            )
         found = [
             (owned.get(key), name)
             for (owned, key), name in zip(self._slots, self._names, strict=True)

@@ -101,8 +101,8 @@ void File::rename(const fs::path& path) {
   path_ = path;
 }
 
-void File::lock(bool exclusive) const {
-  uninterrupted([&] { return flock(descriptor_, exclusive ? LOCK_EX : LOCK_SH); });
+void File::lock() const {
+  uninterrupted([&] { return flock(descriptor_, LOCK_EX); });
 }
 
 }  // namespace twinmem::detail

@@ -27,7 +27,7 @@ class File {
   void sync();
   void rename(const std::filesystem::path& path);
   /// Waits for an advisory lock, which lasts until the file is closed. Some file systems have none.
-  void lock(bool exclusive) const;
+  void lock() const;
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
   /// For tests. It is asked before each change to the disk, and may answer with an error number.

@@ -65,7 +65,7 @@ CheckpointWriter::CheckpointWriter(fs::path folder) : folder_(std::move(folder))
   fs::create_directories(folder_, error);
   if (error) fail<Error>("cannot create the folder ", folder_.string(), ": ", error.message());
   locked_folder_.emplace(File::open(folder_));
-  locked_folder_->lock(true);
+  locked_folder_->lock();
   std::random_device random;
   id_ = absl::StrFormat("%08x%08x", random(), random());
 }
