@@ -76,7 +76,6 @@ WRITES = {
     "t_": lambda t: t.t_(),
     "resize_": lambda t: t.data.resize_(2 * WIDTH, WIDTH)[0].zero_(),
 }
-TRANSPOSING = ("transpose data", "t_")
 
 
 @with_either_optimizer
@@ -86,9 +85,7 @@ def test_a_write_to_a_weight_its_data_its_gradient_or_its_state(device, limit, w
     def habit(model, optimizer):
         weights = [block[0].weight for block in model]
         state = optimizer.state[weights[3]]["exp_avg"]
-        tensors = [weights[0], weights[1].data, weights[2].grad, state]
-        # twinmem's AdamW keeps its state in the layout of the weight.
-        for tensor in tensors[: 3 if limit == "deferred" and write in TRANSPOSING else 4]:
+        for tensor in (weights[0], weights[1].data, weights[2].grad, state):
             # Now it is on the device and clean, so that a write which goes unseen is lost.
             tensor.sum()
             WRITES[write](tensor)
@@ -149,7 +146,9 @@ def data_that_the_user_still_writes(model, optimizer):
 
 
 @habit
-def a_late_tie(model, _):
+def a_late_tie(model, optimizer):
+    # One foreach kernel would race with itself on the shared memory.
+    optimizer.param_groups[0]["foreach"] = False
     model[1][0].weight = model[0][0].weight
     model[3][0].weight.data = model[2][0].weight.data
 

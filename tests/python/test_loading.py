@@ -23,6 +23,7 @@ from support import (
     train,
     weight_bytes,
 )
+from test_models import tiny_transformer
 from twins import adamw
 
 
@@ -56,6 +57,29 @@ def test_a_saved_llama_streams_in_and_trains_like_plain(device, tmp_path, shard_
         assert model.lm_head.weight is model.model.embed_tokens.weight
         train(model, optimizer, llama_loss, 2)
     assert_same_bits(snapshot(model, optimizer), snapshot(plain, plain_optimizer))
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+@pytest.mark.parametrize(
+    "name", ["MixtralForCausalLM", "GPTNeoXForCausalLM", "LlavaForConditionalGeneration"]
+)
+def test_files_that_name_and_cut_tensors_otherwise(device, tmp_path, name, original_format):
+    plain = tiny_transformer(name)
+    plain.save_pretrained(tmp_path, save_original_format=original_format)
+    model = on_meta(lambda: tiny_transformer(name))
+    with twinmem.manage(model, device=device, weights=tmp_path) as rt:
+        assert_same_bits(snapshot(model), snapshot(plain))
+        for weight in model.parameters():
+            weight.data.zero_()
+        rt.load(tmp_path)
+        assert_same_bits(snapshot(model), snapshot(plain))
+
+
+def test_init_does_not_hide_that_names_differ(device, file):
+    model = on_meta(mlp)
+    model[7] = on_meta(lambda: nn.Linear(2, 2))
+    with pytest.warns(match=r"lacks: 7\.0\.bias.*start anew: 7\.weight, 7\.bias"):
+        twinmem.manage(model, device=device, weights=file, init=True).close()
 
 
 def test_lora_on_a_streamed_model(device, tmp_path):

@@ -134,22 +134,23 @@ def assert_trains_like_plain(device, build, loss_of, limit="half", count=3):
         torch.use_deterministic_algorithms(True)
 
 
-@pytest.mark.parametrize("name", TRANSFORMERS)
-def test_transformers(device, name):
+def tiny_transformer(name):
     import transformers
 
-    inputs, shape = TRANSFORMERS[name]
     kind = getattr(transformers, name)
+    torch.manual_seed(0)
+    return kind(kind.config_class(**TRANSFORMERS[name][1]))
 
-    def build():
-        torch.manual_seed(0)
-        return kind(kind.config_class(**shape))
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_transformers(device, name):
+    inputs = TRANSFORMERS[name][0]
 
     def loss_of(model):
         given = {k: v.to(TORCH_DEVICE) if torch.is_tensor(v) else v for k, v in inputs().items()}
         return model(**given).loss
 
-    assert_trains_like_plain(device, build, loss_of)
+    assert_trains_like_plain(device, lambda: tiny_transformer(name), loss_of)
 
 
 def regnet(models):

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import nn
 
-from twinmem import _core, _errors
+from twinmem import _errors
+from twinmem._core import CheckpointWriter, Piece
+from twinmem._core import Runtime as CoreRuntime
 from twinmem._errors import InvalidArgumentError
 from twinmem._loading import checked_path, open_reader
 from twinmem._parts import MODEL, Part, match, model_parts, saved_name, some_of
@@ -30,7 +32,7 @@ T = TypeVar("T")
 class CheckpointMethods:
     """The part of `Runtime` that deals with checkpoints."""
 
-    _core: _core.Runtime
+    _core: CoreRuntime
     _model: nn.Module
     _steps: list[Step]
     _checkpoint_group: ProcessGroup | None = None
@@ -43,17 +45,17 @@ class CheckpointMethods:
         """
         path = checked_path(folder)
         rank = self._rank
-        writers: list[_core.CheckpointWriter] = []
+        writers: list[CheckpointWriter] = []
 
         def begin() -> str:
             self._flush("save")
             if rank == 0:
-                writers.append(_core.CheckpointWriter(path))
+                writers.append(CheckpointWriter(path))
             return writers[0].id if writers else ""
 
         def write(save_id: str) -> tuple[str, Node]:
             pieces, description = self._describe(extra)
-            return _core.CheckpointWriter.write(path, save_id, rank, pieces), description
+            return CheckpointWriter.write(path, save_id, rank, pieces), description
 
         def commit(shares: list[tuple[str, Node]]) -> None:
             for writer in writers:
@@ -120,7 +122,7 @@ class CheckpointMethods:
                 raise getattr(_errors, report[0], _errors.Error)(f"on rank {rank}: {report[1]}")
         return [result for result, _ in shares]
 
-    def _describe(self, extra: Any) -> tuple[list[_core.Piece], Node]:
+    def _describe(self, extra: Any) -> tuple[list[Piece], Node]:
         rank, device = self._rank, self._core.device.torch_device
         parts = self._checkpoint_parts()
         pieces = [part.piece(MODEL) for part in parts if part.is_written_by(rank)]

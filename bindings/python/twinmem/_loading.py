@@ -11,7 +11,7 @@ from torch import nn
 
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError
-from twinmem._parts import MODEL, match, model_parts, some_of
+from twinmem._parts import MODEL, Part, match, model_parts, some_of
 from twinmem._traces import PathLike
 
 Initialiser = Callable[[nn.Module], object]
@@ -31,7 +31,7 @@ class Filler:
         named = [*model.named_parameters(), *model.named_buffers()]
         self._unset = {tensor: name for name, tensor in named if tensor.is_meta}
         self._reader = None if weights is None else open_reader(weights)
-        self._pieces: list[_core.Piece] = []
+        self._found: list[Part] = []
         # No initialiser may touch a tensor that came with values, unless the files replace them.
         self._kept = {tensor for _, tensor in model.named_parameters() if not tensor.is_meta}
         if self._reader is None:
@@ -42,15 +42,15 @@ class Filler:
                 )
             return
         parts = model_parts(model)
-        found, missing = match(model, parts, self._reader, weights)
+        found, missing = match(model, parts, self._reader, weights, new_allowed=bool(init))
         lacking = [p.names[0] for p in missing if not (init and found and p.owner.is_meta)]
         if lacking:
             raise InvalidArgumentError(
                 f"{weights} lacks {some_of(lacking)}. For tensors that are meant to be new, build "
                 "the model on the meta device and add init=True"
             )
-        self._pieces = [part.piece(MODEL) for part in found]
-        self._reader.check(self._pieces, convert=True)
+        self._found = found
+        self._reader.check([part.piece(MODEL) for part in found], convert=True)
         for tensor in {part.owner for part in parts} - {part.owner for part in missing}:
             self._unset.pop(tensor, None)
             self._kept.discard(tensor)
@@ -59,7 +59,7 @@ class Filler:
         if self._unset:
             self._initialise()
         if self._reader is not None:
-            self._reader.read(self._pieces)
+            self._reader.read([part.piece(MODEL) for part in self._found])
 
     def _initialise(self) -> None:
         for tensor in self._unset:

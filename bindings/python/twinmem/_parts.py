@@ -11,6 +11,7 @@ from torch import nn
 
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError
+from twinmem._stored_layout import prefix_shift, stored_views
 
 MODEL = "model"
 
@@ -24,12 +25,21 @@ class Part:
     shape: tuple[int, ...]
     begin: int = 0
     span: slice | None = None
+    # In place of a span, a view on the meta device whose strides and offset cut the owner.
+    window: torch.Tensor | None = None
 
     def piece(self, section: str, suffix: str = "", of: torch.Tensor | None = None) -> _core.Piece:
         """The same elements of `of`, which has the owner's shape. A suffix drops the tied names."""
         values = self.owner if of is None else of
         if self.span is not None:
             values = values.detach().view(-1)[self.span]
+        elif (window := self.window) is not None:
+            if not values.is_contiguous():
+                raise InvalidArgumentError(
+                    f"{self.names[0]} is a part of a weight that is not contiguous"
+                )
+            offset = int(values.storage_offset() + window.storage_offset())
+            values = values.detach().as_strided(window.shape, window.stride(), offset)
         names = [self.names[0] + suffix] if suffix else list(self.names)
         return _core.Piece(section, names, values, self.shape, self.begin)
 
@@ -62,20 +72,26 @@ def some_of(names: Iterable[str]) -> str:
 
 
 def match(
-    model: nn.Module, parts: list[Part], reader: _core.CheckpointReader, path: object
+    model: nn.Module,
+    parts: list[Part],
+    reader: _core.CheckpointReader,
+    path: object,
+    new_allowed: bool = False,
 ) -> tuple[list[Part], list[Part]]:
     """The parts that are stored, under their stored names, and those that are not."""
     stored = reader.types(MODEL).keys()
     if not reader.is_checkpoint:
-        parts = _with_stored_prefix(parts, stored, getattr(model, "base_model_prefix", ""))
+        parts = _as_stored(model, parts, stored)
     found = [part for part in parts if any(name in stored for name in part.names)]
     # Different Parameters can be one memory, of which savers keep one name.
     filled = {_memory(part.owner) for part in found if part.span is None} | set(found)
     missing = [part for part in parts if not {part, _memory(part.owner)} & filled]
     unused = sorted(stored - {name for part in parts for name in part.names})
-    if unused and not missing:
+    if unused and (new_allowed or not missing):
         message = f"{path} has tensors that the model lacks: {some_of(unused)}"
-        if reader.is_checkpoint:
+        if missing:
+            message += f". These start anew: {some_of(part.names[0] for part in missing)}"
+        if reader.is_checkpoint and not missing:
             raise InvalidArgumentError(f"{message}. Build the model as it was when it was saved")
         warnings.warn(message, stacklevel=4)
     return found, missing
@@ -85,15 +101,24 @@ def _memory(tensor: torch.Tensor) -> object:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def _with_stored_prefix(parts: list[Part], stored: Collection[str], prefix: str) -> list[Part]:
-    """A transformers model may have been saved with or without its head, which shifts all names."""
-    if not prefix:
-        return parts
-    own = any(name.startswith(f"{prefix}.") for part in parts for name in part.names)
-    if own == any(name.startswith(f"{prefix}.") for name in stored):
-        return parts
-
-    def shifted(name: str) -> str:
-        return name.removeprefix(f"{prefix}.") if own else f"{prefix}.{name}"
-
-    return [dataclasses.replace(part, names=tuple(map(shifted, part.names))) for part in parts]
+def _as_stored(model: nn.Module, parts: list[Part], stored: Collection[str]) -> list[Part]:
+    """The parts as another program's files have them."""
+    whole = {name: part.owner for part in parts if part.span is None for name in part.names}
+    views = stored_views(model, whole)
+    names = {name for part in parts for name in part.names}
+    shift = prefix_shift(model, names.union(*views.values()), stored)
+    result = []
+    for part in parts:
+        own = [views.get(name, {}) for name in part.names]
+        cut = next((v for v in own if v and all(shift(key) in stored for key in v)), {})
+        if not cut:
+            result.append(dataclasses.replace(part, names=tuple(map(shift, part.names))))
+        elif all(view.shape == part.shape and view.is_contiguous() for view in cut.values()):
+            keys = (shift(key) for v in own for key in v)
+            result.append(dataclasses.replace(part, names=tuple(keys)))
+        else:
+            result += [
+                Part((shift(key),), part.owner, tuple(view.shape), window=view)
+                for key, view in cut.items()
+            ]
+    return result

@@ -86,7 +86,7 @@ class SavedOptimizer:
                 with contextlib.suppress(InvalidArgumentError):
                     options[key] = encode(group[key], f"group {index}.{key}", shelf.store)
             groups.append({"weights": self._names(group), "options": options})
-        extra = getattr(optimizer, "_twinmem_checkpoint_extra", dict)()
+        extra: Node = getattr(optimizer, "_twinmem_checkpoint_extra", dict)()
         return {"kind": self._kind, "groups": groups, "state": state, "extra": extra}
 
     def _describe_value(self, part: Part, key: Any, value: Any) -> list[Any]:

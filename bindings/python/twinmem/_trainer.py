@@ -32,8 +32,8 @@ def managed_trainer(trainer_class: type[T], **options: Any) -> type[T]:
             if trainer.twinmem is not None:
                 trainer.twinmem.close()
             device = trainer.args.device
-            chosen = {"device": "emulated" if device.type == "cpu" else device} | options
-            runtime = manage(model, **chosen)
+            default: dict[str, Any] = {"device": "emulated" if device.type == "cpu" else device}
+            runtime = manage(model, **default | options)
         trainer.twinmem = runtime
         return runtime
 
