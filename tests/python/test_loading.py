@@ -167,6 +167,16 @@ def test_a_tensor_that_init_misses_is_an_error(device, dtype):
     twinmem.manage(model, device=device, init=True).close()
 
 
+def test_a_failure_leaves_a_half_built_model_as_it_was(device):
+    model = nn.Sequential(on_meta(lambda: nn.Linear(4, 4)), mlp(2))
+    with pytest.raises(ZeroDivisionError):
+        twinmem.manage(model, device=device, init=lambda _: 1 / 0)
+    with pytest.raises(twinmem.InvalidArgumentError, match="Make the optimizer after manage"):
+        twinmem.manage(model, torch.optim.Adagrad(model[0].parameters()), device, init=True)
+    assert_all_on_meta(model[0])
+    assert_same_bits(snapshot(model[1]), snapshot(mlp(2)))
+
+
 def test_bad_sources_are_named(device, file, tmp_path):
     def assert_refused(message, build=mlp, **options):
         model = on_meta(build)

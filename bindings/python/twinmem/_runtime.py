@@ -136,7 +136,7 @@ class Runtime(TraceMethods, CheckpointMethods):
                 step.flush()
         managed = next(filter(self._core.holds, self._model.parameters()), None)
         self._core.close()
-        if managed is not None and managed.device != self.device:
+        if managed is not None and managed.is_cpu and self.device.type == "cuda":
             # What joined the model after `manage`, such as a cache in a buffer, follows the rest.
             for tensor in (*self._model.parameters(), *self._model.buffers()):
                 if tensor.device == self.device:

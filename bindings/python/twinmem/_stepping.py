@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from twinmem import _core
+from twinmem._errors import InvalidArgumentError
 
 Group = dict[str, Any]
 
@@ -131,6 +132,11 @@ class ManagedStep:
     def _take_state(self, weights: list[torch.Tensor], is_new: bool) -> None:
         for weight in weights:
             for key, value in self._state(weight):
+                if value.is_meta:
+                    raise InvalidArgumentError(
+                        f"the optimizer made its {key} on the meta device, where it has no values. "
+                        "Make the optimizer after manage(), and pass it to rt.manage_optimizer"
+                    )
                 self._core.take_state(weight, key, value, is_new)
 
     def _take_all(self) -> None:
