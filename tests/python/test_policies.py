@@ -271,13 +271,18 @@ def test_a_wrong_optional_answer_moves_nothing(device, method, answer, message):
     with pytest.raises(twinmem.PolicyError, match=f"{method}.*{message}"):
         loop.use(0)
     assert loop.on_device() == ""
+    setattr(policy, method, getattr(super(Scripted, policy), method))
+    assert loop.use(0) == "0"
 
 
 def test_a_call_back_into_the_manager_is_refused(device):
-    loop = Loop(device, Scripted(lambda _: loop.use(0)), model_data_limit=8192)
+    policy = Scripted(lambda _: loop.use(0))
+    loop = Loop(device, policy, model_data_limit=8192)
     with pytest.raises(twinmem.PolicyError, match="called back into its manager"):
         loop.iterate()
     assert loop.on_device() == "01"
+    policy.answer = in_order
+    assert loop.use(2) == "12"
 
 
 @pytest.mark.parametrize(

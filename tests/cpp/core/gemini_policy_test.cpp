@@ -103,6 +103,9 @@ TEST_CASE("a policy that calls back into its manager moves nothing") {
   };
   const auto policy = std::make_shared<Meddler>();
   Case run(policy, 128);
+  // The policy's budget causes the evictions. A GPU's allocator needs more than the scaled
+  // capacity.
+  run.device.set_memory_fraction(1);
   run.iterate();
   run.tensors[2]->trans_state(TensorState::Compute);
   const std::function<void()> calls[] = {
