@@ -348,6 +348,13 @@ def test_weights_alone_load_into_another_dtype_and_optimizer(device, saved):
         rt.load(saved)
 
 
+def test_a_checkpoint_with_no_description_as_cpp_writes_it(device, saved):
+    edit_index(lambda index: index.update(extra=None))(saved)
+    with managed(device, optimizer=None) as (model, _, rt):
+        assert rt.load(saved) is None
+        assert_same_bits(snapshot(model), load_file(next(saved.glob("model*"))))
+
+
 def test_a_load_outdates_a_pending_backward(device, saved):
     with managed(device) as (model, _, rt):
         loss = mlp_loss(model)

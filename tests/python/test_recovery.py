@@ -23,7 +23,15 @@ from support import (
     snapshot,
     weight_bytes,
 )
-from twins import adamw, assert_like_plain, at_each_limit, evicted_model, plain_outcome, steps
+from twins import (
+    adamw,
+    assert_like_plain,
+    at_each_limit,
+    deferred_adamw,
+    evicted_model,
+    plain_outcome,
+    steps,
+)
 
 # A GPU's allocator deals in megabytes.
 WIDE = 2048 if ON_GPU else 128
@@ -39,26 +47,30 @@ def feed(model, optimizer, sizes):
 
 
 @contextlib.contextmanager
-def capped(device, spare_bytes, policy="auto"):
+def capped(device, spare_bytes, policy="auto", make_optimizer=adamw):
     """A wide model under a memory limit, beside what the process holds anyway."""
     gc.collect()
     if ON_GPU:
         torch.cuda.empty_cache()
     held = torch.cuda.memory_reserved() if ON_GPU else device.allocated_bytes
     model = wide_mlp()
-    optimizer = adamw(model)
+    optimizer = make_optimizer(model)
     with twinmem.manage(model, optimizer, device, held + spare_bytes, policy=policy) as rt:
         torch.manual_seed(1)
         yield model, optimizer, rt
         assert rt.totals.peak_device_bytes <= held + spare_bytes
 
 
-def test_what_fits_under_cpu_fits_under_auto(device):
+with_either_optimizer = pytest.mark.parametrize("make_optimizer", [adamw, deferred_adamw])
+
+
+@with_either_optimizer
+def test_what_fits_under_cpu_fits_under_auto(device, make_optimizer):
     sizes = [2, 2, 2, 2 * WIDE, 2, 2 * WIDE]
-    expected = plain_outcome(lambda m, o, _: feed(m, o, sizes), wide_mlp)
+    expected = plain_outcome(lambda m, o, _: feed(m, o, sizes), wide_mlp, make_optimizer)
 
     def fits(spare_bytes, policy):
-        with capped(device, spare_bytes, policy) as (model, optimizer, rt):
+        with capped(device, spare_bytes, policy, make_optimizer) as (model, optimizer, rt):
             try:
                 feed(model, optimizer, sizes)
             except torch.OutOfMemoryError:
@@ -87,8 +99,9 @@ def test_a_large_unrelated_tensor_pushes_model_data_out(device):
         assert_same_bits(snapshot(model, optimizer), expected)
 
 
+@with_either_optimizer
 @pytest.mark.parametrize("good_steps", [0, 3])
-def test_a_smaller_batch_works_after_running_out_of_memory(device, good_steps):
+def test_a_smaller_batch_works_after_running_out_of_memory(device, good_steps, make_optimizer):
     def run(model, optimizer, too_many_rows):
         feed(model, optimizer, [2] * good_steps)
         for rows in too_many_rows:
@@ -96,8 +109,12 @@ def test_a_smaller_batch_works_after_running_out_of_memory(device, good_steps):
                 model(torch.ones(rows, WIDE, device=TORCH_DEVICE)).sum().backward()
         feed(model, optimizer, [4] * 4)
 
-    expected = plain_outcome(lambda m, o, _: run(m, o, []), wide_mlp)
-    with capped(device, 2 * weight_bytes(wide_mlp())) as (model, optimizer, rt):
+    expected = plain_outcome(lambda m, o, _: run(m, o, []), wide_mlp, make_optimizer)
+    with capped(device, 2 * weight_bytes(wide_mlp()), "auto", make_optimizer) as (
+        model,
+        optimizer,
+        rt,
+    ):
         run(model, optimizer, [8 * WIDE, 2 * WIDE])
         assert rt.last_iteration.steady
         assert_same_bits(snapshot(model, optimizer), expected)
