@@ -7,6 +7,7 @@
 #include <twinmem/stateful_tensor/detail/fail.h>
 
 #include "callbacks.h"
+#include "policy_owner.h"
 #include "policy_views.h"
 
 namespace twinmem::python {
@@ -87,6 +88,7 @@ class PythonPolicy final : public PlacementPolicy {
   }
 
   [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] PyObject* object() const { return policy_->ptr(); }
 
  private:
   template <typename Shown, typename Read>
@@ -154,6 +156,11 @@ void bind_native_policy(py::module_& module) {
 }
 
 }  // namespace
+
+int visit_policy(const PlacementPolicy& policy, visitproc visit, void* arg) {
+  const auto* written = dynamic_cast<const PythonPolicy*>(&policy);
+  return written != nullptr ? visit(written->object(), arg) : 0;
+}
 
 PolicyChoice to_policy(py::handle policy) {
   return py::module_::import("twinmem._placement").attr("to_native")(policy).cast<Policy>();

@@ -3,6 +3,7 @@
 #include <twinmem/stateful_tensor/detail/fail.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
 
+#include "policy_owner.h"
 #include "torch_casts.h"
 
 namespace twinmem::python {
@@ -80,14 +81,17 @@ void bind_managers(py::module_& module) {
       .def_property_readonly("device", [](const Manager& manager) { return manager.device(); });
 
   py::class_<StatefulTensorManager, Manager, std::shared_ptr<StatefulTensorManager>>(
-      module, "StatefulTensorManager", "Places stateful tensors for a loop that owns them.")
+      module, "StatefulTensorManager", "Places stateful tensors for a loop that owns them.",
+      policy_is_collectable<StatefulTensorManager>())
       .def(py::init([](py::handle device, py::handle policy, py::handle memory_limit,
                        py::handle model_data_limit, py::handle host_limit) {
              const Limits limits{to_size(memory_limit, "memory_limit"),
                                  to_size(model_data_limit, "model_data_limit"),
                                  to_size(host_limit, "host_limit")};
-             return std::make_shared<StatefulTensorManager>(to_device(device), to_policy(policy),
-                                                            limits);
+             const PolicyChoice choice = to_policy(policy);
+             return std::shared_ptr<StatefulTensorManager>(
+                 new StatefulTensorManager(to_device(device), choice, limits),
+                 PolicyOwner<StatefulTensorManager>{choice.get()});
            }),
            "device"_a = "auto", "policy"_a = "auto", py::kw_only(), "memory_limit"_a = py::none(),
            "model_data_limit"_a = py::none(), "host_limit"_a = py::none())
@@ -116,7 +120,8 @@ void bind_runtime(py::module_& module) {
 
   const py::class_<detail::Units::Call, std::shared_ptr<detail::Units::Call>> call(module,
                                                                                    "UnitCall");
-  py::class_<Runtime, Manager, std::shared_ptr<Runtime>>(module, "Runtime")
+  py::class_<Runtime, Manager, std::shared_ptr<Runtime>>(module, "Runtime",
+                                                         policy_is_collectable<Runtime>())
       .def(py::init([](const Named& weights, const Named& buffers, py::handle device,
                        py::handle memory_limit, py::handle model_data_limit, py::handle host_limit,
                        py::handle policy) {
@@ -125,7 +130,8 @@ void bind_runtime(py::module_& module) {
                                     to_size(host_limit, "host_limit"), to_policy(policy)};
         const py::gil_scoped_release released;
         // Python looks tensors up in the module, and may fill those on the meta device itself.
-        std::shared_ptr<Runtime> runtime(new Runtime({}, options), &drop_runtime);
+        std::shared_ptr<Runtime> runtime(new Runtime({}, options),
+                                         PolicyOwner<Runtime>{options.policy.get(), &drop_runtime});
         runtime->core().take_model({to_named(weights), to_named(buffers)});
         return runtime;
       }))

@@ -371,6 +371,21 @@ def test_a_policy_lives_as_long_as_its_manager(device):
     assert alive() is None
 
 
+def test_a_policy_that_refers_to_its_manager_is_collected(device):
+    first, second = Scripted(in_order), Scripted(in_order)
+    first.loop = Loop(device, first, model_data_limit=8192)
+    second.model = mlp(2)
+    second.runtime = twinmem.manage(second.model, device=device, policy=second)
+    gc.collect()
+    assert first.loop.iterate()[0] == "0 01 12 02 12"
+    mlp_loss(second.model).backward()
+    alive, before = [weakref.ref(first), weakref.ref(second)], device.allocated_bytes
+    del first, second
+    gc.collect()
+    assert [each() for each in alive] == [None, None]
+    assert device.allocated_bytes < before - 8192
+
+
 def test_a_registered_name_stands_for_a_policy(device):
     twinmem.register_policy("test-last", policies.Cpu, replace=True)
     with pytest.raises(twinmem.InvalidArgumentError, match="already registered"):
