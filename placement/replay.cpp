@@ -53,6 +53,24 @@ std::vector<std::int64_t> free_bytes(const detail::Gaps& gaps, const PlacementLi
   return free;
 }
 
+/// The traced run kept its own limits. Where a period's pins and its peak together exceed them, the
+/// run gave pins up before the peak came, which a trace does not show. Returns null if there is no
+/// such period.
+std::shared_ptr<const Trace> within_own_limits(const Trace& trace, const detail::Gaps& gaps,
+                                               const ReplayOptions& options) {
+  if (options.memory_limit || options.model_data_limit) return nullptr;
+  const std::int64_t capacity = replay_limits(trace, options).capacity_bytes;
+  std::shared_ptr<Trace> lowered;
+  for (std::size_t i = 0; i < trace.uses.size(); ++i) {
+    const std::int64_t most = capacity - gaps.pinned_bytes[gaps.period_of[i]];
+    if (trace.non_model_bytes[i] <= most || most < 0 || trace.non_model_bytes[i] > capacity)
+      continue;
+    if (!lowered) lowered = std::make_shared<Trace>(trace);
+    lowered->non_model_bytes[i] = most;
+  }
+  return lowered;
+}
+
 /// Means of bytes are rounded up, so that they cannot fall below the lower bound.
 ReplayResult mean_of(std::span<ReplayResult> iterations) {
   const std::int64_t count = std::ssize(iterations);
@@ -108,6 +126,8 @@ PlacementLimits replay_limits(const Trace& trace, const ReplayOptions& options) 
 std::int64_t lower_bound_bytes(const Trace& trace, const ReplayOptions& options) {
   check_trace(trace);
   const detail::Gaps gaps(trace);
+  if (const auto lowered = within_own_limits(trace, gaps, options))
+    return lower_bound_bytes(*lowered, options);
   return detail::least_move_volume(gaps, free_bytes(gaps, replay_limits(trace, options)));
 }
 
@@ -118,7 +138,12 @@ ReplayResult replay(const std::shared_ptr<const Trace>& trace, const PolicyChoic
   if (const double rate = options.bytes_per_second.value_or(1); !(rate >= 1 && rate <= 1e18)) {
     fail<InvalidArgumentError>("bytes_per_second must be between 1 and 1e18, not ", rate);
   }
-  free_bytes(detail::Gaps(*trace), replay_limits(*trace, options));
+  {
+    const detail::Gaps gaps(*trace);
+    if (const auto lowered = within_own_limits(*trace, gaps, options))
+      return replay(lowered, policy, options);
+    free_bytes(gaps, replay_limits(*trace, options));
+  }
 
   const std::int64_t most =
       std::clamp(kPatienceUses / std::ssize(trace->uses), kLeastIterations, kMostIterations);

@@ -43,6 +43,11 @@ std::int64_t Manager::model_bytes(Place place) const {
   return place == Place::Device ? residency.device_bytes() : residency.host_bytes();
 }
 
+std::string Manager::policy_name() const {
+  const Lock lock;
+  return engine_->policy().name();
+}
+
 bool Manager::warmup() const {
   const Lock lock;
   return !engine_->residency().list().trace();

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include <twinmem/runtime/statistics.h>
@@ -49,6 +50,7 @@ class TWINMEM_API Manager {
   /// Model data that is at `place` now. A tensor on the device does not count for the host.
   [[nodiscard]] std::int64_t model_bytes(Place place) const;
 
+  [[nodiscard]] std::string policy_name() const;
   [[nodiscard]] bool warmup() const;
   /// The trace that placement follows; null in warm-up. It may wait for the trace's times.
   [[nodiscard]] std::shared_ptr<const Trace> trace() const;

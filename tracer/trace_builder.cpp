@@ -57,8 +57,9 @@ void TraceBuilder::free(TensorId id) {
   trace_.frees.push_back({id, std::ssize(trace_.uses)});
 }
 
-Trace TraceBuilder::build() const {
+Trace TraceBuilder::build(const TracedLimits& limits) const {
   Trace trace = trace_;
+  trace.limits = limits;
   for (TensorUse& use : trace.uses) {
     use.released_at = use.released_at < std::ssize(period_starts_) ? period_starts_[use.released_at]
                                                                    : std::ssize(trace.uses);

@@ -30,7 +30,7 @@ class TWINMEM_API TraceBuilder {
   void add_period(const TracePeriod& period);
   /// The tensor's payload goes away after the latest period.
   void free(TensorId id);
-  [[nodiscard]] Trace build() const;
+  [[nodiscard]] Trace build(const TracedLimits& limits = {}) const;
 
  private:
   void check_id(TensorId id) const;

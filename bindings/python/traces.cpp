@@ -52,6 +52,7 @@ void bind_trace(py::module_& module) {
       .def_property_readonly("memory_limit_bytes", limit(&TracedLimits::memory_limit_bytes))
       .def_property_readonly("model_data_limit_bytes", limit(&TracedLimits::model_data_limit_bytes))
       .def("__eq__", &Trace::operator==, py::is_operator())
+      .def("__hash__", [](const Trace& trace) { return trace.uses.size(); })
       .def("__repr__", [](const Trace& trace) {
         return detail::text("Trace(", trace.tensors.size(), " tensors, ", trace.uses.size(),
                             " uses)");
@@ -76,7 +77,14 @@ void bind_trace(py::module_& module) {
           py::kw_only(), "read"_a = Ids(), "write"_a = Ids(), "create"_a = Ids(), "seconds"_a = 0,
           "non_model_bytes"_a = 0, "hold"_a = 1)
       .def("free", &TraceBuilder::free, "id"_a)
-      .def("build", &TraceBuilder::build);
+      .def(
+          "build",
+          [](const TraceBuilder& builder, std::optional<std::int64_t> memory_limit_bytes,
+             std::int64_t slack_bytes) {
+            return builder.build({.memory_limit_bytes = memory_limit_bytes.value_or(kNever),
+                                  .slack_bytes = slack_bytes});
+          },
+          "memory_limit_bytes"_a = py::none(), "slack_bytes"_a = 0);
 
   py::reinterpret_borrow<py::class_<Manager, std::shared_ptr<Manager>>>(module.attr("Manager"))
       .def_property_readonly("trace",
@@ -84,6 +92,7 @@ void bind_trace(py::module_& module) {
                                const py::gil_scoped_release released;
                                return std::const_pointer_cast<Trace>(manager.trace());
                              })
+      .def_property_readonly("policy_name", &Manager::policy_name)
       .def("save_trace", &Manager::save_trace, "path"_a, WithoutGil())
       .def("load_trace", &Manager::load_trace, "path"_a, WithoutGil());
 }

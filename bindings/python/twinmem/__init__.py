@@ -3,7 +3,17 @@
 from twinmem import _torch_check  # noqa: F401
 
 # isort: split
-from twinmem import _parameter_tracer, _placement, _runtime, _sharding, _traces, optim, policies
+from twinmem import (
+    _parameter_tracer,
+    _placement,
+    _plan,
+    _report,
+    _runtime,
+    _sharding,
+    _traces,
+    optim,
+    policies,
+)
 from twinmem._core import (
     Device,
     IterationStats,
@@ -34,6 +44,8 @@ from twinmem._errors import (
 from twinmem._kinds import TensorKind
 from twinmem._parameter_tracer import *  # noqa: F403
 from twinmem._placement import *  # noqa: F403
+from twinmem._plan import *  # noqa: F403
+from twinmem._report import *  # noqa: F403
 from twinmem._runtime import *  # noqa: F403
 from twinmem._sharding import *  # noqa: F403
 from twinmem._traces import *  # noqa: F403
@@ -72,6 +84,8 @@ __all__ = [
 ]
 __all__ += _parameter_tracer.__all__
 __all__ += _placement.__all__
+__all__ += _plan.__all__
+__all__ += _report.__all__
 __all__ += _runtime.__all__
 __all__ += _sharding.__all__
 __all__ += _traces.__all__

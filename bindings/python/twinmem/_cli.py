@@ -12,9 +12,9 @@ import sys
 from collections.abc import Sequence
 
 import twinmem
-from twinmem import _doctor, _replay_command
+from twinmem import _doctor, _plan_command, _replay_command, _report_command
 
-_COMMANDS = (_doctor, _replay_command)
+_COMMANDS = (_doctor, _plan_command, _replay_command, _report_command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -9,8 +9,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from twinmem import _core
+from twinmem import _core, _options
 from twinmem._core import Trace, format_bytes
+from twinmem._diagnosis import format_seconds
 from twinmem._errors import Error, InvalidArgumentError, OutOfMemoryError, PolicyError
 from twinmem._traces import ReplayResult, lower_bound_bytes, replay
 
@@ -20,21 +21,6 @@ _BUILT_INS = ("auto", "gemini", "lru", "const", "static", "cpu", "cuda")
 _FIGURES = [field.name for field in dataclasses.fields(ReplayResult) if field.name != "timeline"]
 _EXIT_CODES = """The exit code is 1 if the trace cannot be read, a policy fails, or none of the
 policies keeps one of the limits. It is 2 for wrong usage."""
-
-
-def _size(text: str) -> str:
-    try:
-        _core.size_bytes(text, "the value", None)
-    except Error as error:
-        raise argparse.ArgumentTypeError(str(error).removeprefix("the value: ")) from None
-    return text
-
-
-def _rate(text: str) -> int:
-    rate = _core.size_bytes(_size(text.strip().removesuffix("/s")), "the value", None)
-    if rate is None:
-        raise argparse.ArgumentTypeError(f"a rate is written like 25GB/s, not {text!r}")
-    return int(rate)
 
 
 def add_command(subparsers: Any) -> None:
@@ -51,8 +37,7 @@ def add_command(subparsers: Any) -> None:
         action="append",
         dest="policies",
         metavar="P",
-        help="a name, NAME:KEY=VALUE, a plug-in's path or FILE.py:CLASS; may be repeated "
-        "(default: every built-in)",
+        help=f"{_options.POLICY_HELP}; may be repeated (default: every built-in)",
     )
     for name, meaning in (
         ("memory_limit", "a cap on all device memory, such as 24GiB"),
@@ -62,12 +47,15 @@ def add_command(subparsers: Any) -> None:
             "--" + name.replace("_", "-"),
             action="append",
             dest="limits",
-            type=lambda text, name=name: {name: _size(text)},
+            type=lambda text, name=name: {name: _options.size(text)},
             metavar="L",
             help=f"{meaning}; each is replayed on its own (default: the traced limits)",
         )
     parser.add_argument(
-        "--link-rate", type=_rate, metavar="R", help="such as 25GB/s (default: the traced rates)"
+        "--link-rate",
+        type=_options.rate,
+        metavar="R",
+        help="such as 25GB/s (default: the traced rates)",
     )
     parser.add_argument("--json", action="store_true", help="print a list of objects")
     parser.set_defaults(run=_run)
@@ -101,10 +89,6 @@ def _rows(
             yield row | {name: getattr(result, name) for name in _FIGURES}, None
 
 
-def _format_seconds(seconds: float) -> str:
-    return f"{seconds:.3f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"
-
-
 def _cells(row: Row) -> list[str]:
     bound = row["lower_bound_bytes"]
     return [
@@ -112,8 +96,8 @@ def _cells(row: Row) -> list[str]:
         format_bytes(row["h2d_bytes"]),
         format_bytes(row["d2h_bytes"]),
         f"{row['move_volume'] / bound:.2f}" if bound else "-",
-        _format_seconds(row["stall_seconds"]),
-        _format_seconds(row["step_seconds"]),
+        format_seconds(row["stall_seconds"]),
+        format_seconds(row["step_seconds"]),
     ]
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from twinmem import _core
 from twinmem._core import Trace, TraceBuilder
-from twinmem._errors import InvalidArgumentError
-from twinmem._placement import PolicyLike
+from twinmem._errors import InvalidArgumentError, StateError
+from twinmem._placement import PolicyLike, policy_names
+
+if TYPE_CHECKING:
+    from twinmem._report import Report
 
 __all__ = ["ReplayResult", "Timeline", "Trace", "TraceBuilder", "lower_bound_bytes", "replay"]
 
@@ -37,6 +40,24 @@ class TraceMethods:
     def load_trace(self, path: PathLike) -> None:
         """Lets a trace from an earlier run of this model stand in for the warm-up."""
         self._core.load_trace(path)
+
+    def report(self, policy: PolicyLike | None = None) -> Report:
+        """Names the bottleneck and one change worth making. Print it, or save it as a page.
+
+        It replays the trace, and waits for the device to finish the last iteration.
+
+        Args:
+            policy: What to replay. By default a new policy of the name that the runtime's has, or
+                "auto" if that name is not registered. Do not pass an object that is in use.
+        """
+        from twinmem._report import Report
+
+        trace, name = self.trace, self._core.policy_name
+        if trace is None:
+            raise StateError("there is nothing to report yet: no iteration has ended")
+        if policy is None:
+            policy = name if name in policy_names() else "auto"
+        return Report(trace, policy, {}, history=self._core.history)
 
 
 class Span(NamedTuple):
@@ -84,7 +105,7 @@ class ReplayResult:
     timeline: Timeline | None = field(default=None, repr=False)
 
 
-def _opened(trace: Trace | PathLike) -> Trace:
+def open_trace(trace: Trace | PathLike) -> Trace:
     if isinstance(trace, Trace):
         return trace
     if not isinstance(trace, (str, os.PathLike)):
@@ -118,7 +139,7 @@ def replay(
         OutOfMemoryError: The policy cannot keep the limits.
     """
     options = _core.ReplayOptions(memory_limit, model_data_limit, bytes_per_second, timeline)
-    figures = _core.replay(_opened(trace), policy, options)
+    figures = _core.replay(open_trace(trace), policy, options)
     rows = figures.pop("timeline")
     if not timeline:
         return ReplayResult(**figures)
@@ -135,4 +156,4 @@ def lower_bound_bytes(
 ) -> int:
     """A move volume that no policy's steady iteration can stay under. Limits are as in `replay`."""
     options = _core.ReplayOptions(memory_limit, model_data_limit, None, False)
-    return _core.lower_bound_bytes(_opened(trace), options)
+    return _core.lower_bound_bytes(open_trace(trace), options)

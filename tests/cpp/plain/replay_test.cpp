@@ -157,3 +157,11 @@ TEST_CASE("replay keeps the traced limits unless it is given another") {
   CHECK_FAILS(replay(std::make_shared<Trace>(trace), "auto", {.bytes_per_second = 0}),
               InvalidArgumentError, "bytes_per_second");
 }
+
+TEST_CASE("a run that gave up pins to keep its limit can be replayed under that limit") {
+  auto trace = std::make_shared<Trace>(*in_turn({0, 1}, false, 1));
+  trace->limits.memory_limit_bytes = 12;
+  CHECK(replay(trace).peak_device_bytes == 12);
+  CHECK(lower_bound_bytes(*trace) == 20);
+  CHECK_FAILS(replay(trace, "auto", {.memory_limit = 12}), OutOfMemoryError, "at least 15 bytes");
+}
