@@ -7,6 +7,7 @@
 
 #include <twinmem/runtime/detail/sharding/group.h>
 #include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/log.h>
 
 namespace twinmem::detail {
 namespace {
@@ -118,8 +119,8 @@ std::vector<std::string> Group::exchange(const std::string& message, const std::
                       " s. A rank has died, or is not running the model: one that leaves the "
                       "model to others must wait in the runtime's barrier()");
     }
-  } catch (
-      const std::exception&) {  // NOLINT(bugprone-empty-catch): the store is gone, as was said.
+  } catch (const std::exception& error) {
+    log(LogLevel::Debug, "cannot tell which ranks are silent: ", message_of(error));
   }
   check_intact();
   return messages;
