@@ -88,10 +88,9 @@ class Report:
         if recent and not any(stats["steady"] or not stats["move_volume"] for stats in recent):
             self.bottleneck = "an order of uses that changes"
             self.advice = (
-                "Iterations do not repeat, so little is fetched ahead. Call rt.end_iteration() "
-                "after "
-                "passes that have no optimizer step, and keep the number of passes in a step the "
-                "same."
+                "Iterations do not repeat, so less is fetched ahead. Unless the model chooses its "
+                "own path, call rt.end_iteration() after passes that have no optimizer step, and "
+                "keep the number of passes in a step the same."
             )
         else:
             self.bottleneck = bottleneck(self._result)
