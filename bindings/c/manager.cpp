@@ -20,7 +20,7 @@ struct twinmem_manager {
 namespace {
 
 using namespace twinmem;
-using detail::fail;
+using twinmem::detail::fail;
 
 static_assert(TWINMEM_COMPUTE == static_cast<int>(TensorState::Compute));
 static_assert(std::extent_v<decltype(twinmem_statistics::h2d_bytes_by_kind)> == kTensorKindCount);
@@ -66,7 +66,7 @@ StatefulTensorManager& manager_of(twinmem_manager* manager) {
 }
 
 std::shared_ptr<StatefulTensor> tensor_of(twinmem_manager* manager, std::int32_t id) {
-  const detail::Lock lock;
+  const twinmem::detail::Lock lock;
   const auto found = given(manager, "manager")->tensors.find(id);
   if (found == manager->tensors.end()) fail<InvalidArgumentError>("no tensor has the id ", id);
   return found->second;
@@ -91,9 +91,10 @@ at::Tensor new_payload(const void* data, std::int64_t bytes) {
   // Smaller ones are not worth reading the system's figures for.
   constexpr std::int64_t kCheckedBytes = std::int64_t{16} << 20;
   if (bytes <= 0) fail<InvalidArgumentError>("a payload cannot have ", bytes, " bytes");
-  if (bytes >= kCheckedBytes && bytes > detail::available_host_bytes()) {
+  if (bytes >= kCheckedBytes && bytes > twinmem::detail::available_host_bytes()) {
     fail<HostMemoryError>("a payload of ", format_bytes(bytes), " does not fit in the ",
-                          format_bytes(detail::available_host_bytes()), " of available RAM");
+                          format_bytes(twinmem::detail::available_host_bytes()),
+                          " of available RAM");
   }
   at::Tensor payload = at::empty({bytes}, at::kByte);
   if (data != nullptr) {
@@ -169,7 +170,7 @@ twinmem_status twinmem_register(twinmem_manager* manager, const char* name, int3
     auto tensor = std::make_shared<StatefulTensor>(
         bytes == 0 ? at::Tensor() : new_payload(data, bytes), name != nullptr ? name : "",
         std::nullopt, static_cast<TensorKind>(kind));
-    const detail::Lock lock;
+    const twinmem::detail::Lock lock;
     *id = manager->manager.register_tensor(tensor);
     manager->tensors.emplace(*id, std::move(tensor));
   });
@@ -177,7 +178,7 @@ twinmem_status twinmem_register(twinmem_manager* manager, const char* name, int3
 
 twinmem_status twinmem_unregister(twinmem_manager* manager, int32_t id) {
   return guarded([&] {
-    const detail::Lock lock;
+    const twinmem::detail::Lock lock;
     const auto tensor = tensor_of(manager, id);
     manager->manager.unregister_tensor(tensor);
     manager->tensors.erase(id);
@@ -206,7 +207,7 @@ twinmem_status twinmem_adjust(twinmem_manager* manager) {
 twinmem_status twinmem_data(twinmem_manager* manager, int32_t id, void** data) {
   return guarded([&] {
     given(data, "data");
-    const detail::Lock lock;
+    const twinmem::detail::Lock lock;
     const auto tensor = tensor_of(manager, id);
     if (tensor->state() != TensorState::Compute || !tensor->on_device()) {
       fail<StateError>("the tensor \"", tensor->name(), "\" is ", to_string(tensor->state()),
@@ -223,7 +224,7 @@ twinmem_status twinmem_end_iteration(twinmem_manager* manager) {
 
 twinmem_status twinmem_read(twinmem_manager* manager, int32_t id, void* data, int64_t bytes) {
   return guarded([&] {
-    const detail::Lock lock;
+    const twinmem::detail::Lock lock;
     const auto tensor = tensor_of(manager, id);
     const at::Tensor buffer = buffer_for(*tensor, data, bytes);
     buffer.copy_(tensor->payload());
@@ -233,7 +234,7 @@ twinmem_status twinmem_read(twinmem_manager* manager, int32_t id, void* data, in
 twinmem_status twinmem_write(twinmem_manager* manager, int32_t id, const void* data,
                              int64_t bytes) {
   return guarded([&] {
-    const detail::Lock lock;
+    const twinmem::detail::Lock lock;
     const auto tensor = tensor_of(manager, id);
     tensor->payload_copy(buffer_for(*tensor, data, bytes));
   });
@@ -241,7 +242,7 @@ twinmem_status twinmem_write(twinmem_manager* manager, int32_t id, const void* d
 
 twinmem_status twinmem_info(twinmem_manager* manager, int32_t id, twinmem_tensor_info* info) {
   return guarded([&] {
-    const detail::Lock lock;
+    const twinmem::detail::Lock lock;
     const auto tensor = tensor_of(manager, id);
     *given(info, "info") = {tensor->bytes(), static_cast<int32_t>(tensor->state()),
                             tensor->on_device()};
