@@ -369,7 +369,6 @@ void advance_fetches(std::vector<Absence>& absences, const std::vector<std::int6
 void delay_drops(std::vector<Absence>& absences, const std::vector<std::int64_t>& room_bytes) {
   const auto periods = static_cast<std::int32_t>(room_bytes.size());
   const Queue write_backs = Queue::write_backs(absences, periods);
-  std::vector<std::int64_t> room = room_bytes;
   SpanSum ahead(periods);
   for (const Absence& absence : absences) ahead.add(absence.fetch_at, absence.to, absence.bytes);
   const std::vector<std::int64_t> ahead_bytes = std::move(ahead).totals();
@@ -385,7 +384,8 @@ void delay_drops(std::vector<Absence>& absences, const std::vector<std::int64_t>
       ends_by[released->fetch_at % periods] = released.count() + 1;
     }
     const std::int64_t due = ends_by[period];
-    for (; bytes + ahead_bytes[period] > room[period] || dropped.count() < due; dropped.advance()) {
+    for (; bytes + ahead_bytes[period] > room_bytes[period] || dropped.count() < due;
+         dropped.advance()) {
       bytes -= dropped->bytes;
       dropped->drop_at = static_cast<std::int32_t>(dropped->from + step - dropped.step());
     }
