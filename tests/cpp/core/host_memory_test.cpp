@@ -19,26 +19,26 @@ TEST_CASE("available host memory is the least that the machine and its cgroups h
     std::ofstream(root / path) << content;
   };
   put("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n");
-  CHECK(detail::available_host_bytes(root) == 8000 * 1024);
+  CHECK(twinmem::detail::available_host_bytes(root) == 8000 * 1024);
 
   put("proc/self/cgroup", "0::/job/task\n");
   put("sys/fs/cgroup/job/task/memory.max", "max\n");
   put("sys/fs/cgroup/job/memory.max", "5000\n");
   put("sys/fs/cgroup/job/memory.current", "3000\n");
   put("sys/fs/cgroup/job/memory.stat", "anon 2300\ninactive_file 500\nactive_file 200\n");
-  CHECK(detail::available_host_bytes(root) == 2700);
+  CHECK(twinmem::detail::available_host_bytes(root) == 2700);
 
   put("proc/self/cgroup", "4:memory:/docker/abc\n");
   put("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n");
   put("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n");
-  CHECK(detail::available_host_bytes(root) == 3000);
+  CHECK(twinmem::detail::available_host_bytes(root) == 3000);
   fs::remove_all(root);
 }
 
 TEST_CASE("the arena gives exact sizes, reuses them and keeps its limit") {
   const testing::TestDevice device;
-  const detail::Lock lock;
-  const auto arena = std::make_shared<detail::HostArena>(device.state(), 12 * kMiB);
+  const twinmem::detail::Lock lock;
+  const auto arena = std::make_shared<twinmem::detail::HostArena>(device.state(), 12 * kMiB);
   auto first = arena->allocate(8 * kMiB + 1);
   CHECK(arena->mapped_bytes() == 8 * kMiB + sysconf(_SC_PAGESIZE));
   CHECK_FAILS(arena->allocate(5 * kMiB), HostMemoryError, "host_limit is 12.00 MiB");
@@ -51,13 +51,13 @@ TEST_CASE("the arena gives exact sizes, reuses them and keeps its limit") {
 
   const auto a = arena->allocate(10);
   const auto b = arena->allocate(10);
-  CHECK(b->data - a->data == detail::HostArena::kAlignment);
+  CHECK(b->data - a->data == twinmem::detail::HostArena::kAlignment);
 }
 
 TEST_CASE("more host memory than the machine has is refused with the figures") {
   const testing::TestDevice device;
-  const detail::Lock lock;
-  const auto arena = std::make_shared<detail::HostArena>(device.state(), INT64_MAX);
+  const twinmem::detail::Lock lock;
+  const auto arena = std::make_shared<twinmem::detail::HostArena>(device.state(), INT64_MAX);
   CHECK_FAILS(arena->allocate(std::int64_t{1} << 50), HostMemoryError, "of RAM is available");
   CHECK(arena->mapped_bytes() == 0);
 }

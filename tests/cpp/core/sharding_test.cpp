@@ -9,8 +9,6 @@
 #include <twinmem/runtime/sharded_param.h>
 #include <twinmem/runtime/sharded_runtime.h>
 
-// LibTorch's logging has a CHECK too.
-#undef CHECK
 #include "fixtures.h"
 
 namespace twinmem::testing {
