@@ -1,9 +1,11 @@
-"""Runs twinmem and its peers on each workload, and sets each step time against the hardware's floor."""
+"""Runs twinmem and its peers on each workload, and sets each step time against the floor."""
 
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
+from pathlib import Path
 
 import rates
 from harness import Result, in_own_process, report
@@ -11,24 +13,19 @@ from train import Workload, measure
 
 WORKLOADS = {
     "3B-8K": (
-        Workload("3B", limit_gib=24),
-        ["resident", "twinmem", "gemini", "fsdp2", "zero2", "zero3:0.8", "reflow"],
+        Workload("3B", 24),
+        ["resident", "twinmem", "reflow", "zero2", "zero3:0.8", "fsdp2", "gemini"],
     ),
-    "3B-32K": (
-        Workload("3B", limit_gib=24, micro_batches=4, steps=3),
-        ["resident", "twinmem", "reflow"],
-    ),
-    "7B-16K": (
-        Workload("7B", limit_gib=78, tokens=16384, steps=3),
-        ["twinmem", "zero3:0.55", "reflow"],
-    ),
-    "12B-8K": (Workload("12B", limit_gib=78, steps=2), ["twinmem:0"]),
+    "3B-32K": (Workload("3B", 24, micro_batches=4), ["resident", "twinmem"]),
+    "7B-16K": (Workload("7B", 78, tokens=16384), ["twinmem", "zero3:0.55", "reflow"]),
+    "12B-8K": (Workload("12B", 78), ["twinmem:0"]),
 }
 
 
 def floor_seconds(workload: Workload, compute: Result, updates_per_second: float) -> float:
-    """Exact clipping lets no update start before backward ends, and a weight's forward waits for it.
+    """The least step time that the measured rates allow.
 
+    Exact clipping lets no update start before backward ends, and forward waits for the updates.
     So what does not fit on the GPU by then is updated off it, during one forward at best.
     """
     count = compute["parameters"]
@@ -42,11 +39,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="+", help="in place of each workload's own list")
+    parser.add_argument("--timelines", type=Path, help="a folder for twinmem's GPU timelines")
     options = parser.parse_args()
     machine = in_own_process(rates.machine)
     report("machine", machine)
     for name in options.workloads:
         workload, systems = WORKLOADS[name]
+        workload = dataclasses.replace(workload, timelines=options.timelines)
         floor = None
         for system in ["compute", *(options.systems or systems)]:
             result = in_own_process(functools.partial(measure, system, workload))

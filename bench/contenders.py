@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from harness import Result, seconds_per_call
 from torch import nn
 
 import twinmem
+from harness import Result, seconds_per_call
 
 LR = 1e-4
 MAX_GRAD_NORM = 1.0
@@ -28,6 +28,8 @@ class Contender:
     #: Whether it is still tuning itself, so that timing should not start.
     warming: Callable[[], bool] = lambda: False
     details: Callable[[], Result] = dict
+    #: Whether the CPU goes on with updates after `step`.
+    updates_on_cpu: Callable[[], bool] = lambda: False
 
 
 def _backward(model: nn.Module, batches: list[torch.Tensor]) -> torch.Tensor:
@@ -129,7 +131,7 @@ def managed(
             "model_data_bytes": runtime.model_bytes("device") + runtime.model_bytes("host"),
         }
 
-    return Contender(step, warming, details)
+    return Contender(step, warming, details, lambda: optimizer.cpu_share > 0)
 
 
 def fsdp2(model: nn.Module, limit_bytes: int | None, _micro_batches: int) -> Contender:

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from harness import Result, in_own_process, report, seconds_per_call
 from torch import nn
 
 import twinmem
+from harness import Result, in_own_process, report, seconds_per_call
 from twinmem import _core
 
 #: For a bf16 parameter: the state on the link each way, a weight on it, and what the CPU's update
@@ -82,7 +82,7 @@ def machine() -> Result:
 
 
 def _path(cpu_share: float, count: int = 32, elements: int = 25 << 20) -> tuple[float, float]:
-    """Steps with no forward or backward. Returns the elements and the bytes each way in a second."""
+    """Steps with no forward or backward. Returns elements, and bytes each way, a second."""
     model = nn.ParameterList(
         torch.randn(elements, dtype=torch.bfloat16, device="cuda") for _ in range(count)
     )

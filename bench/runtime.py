@@ -1,4 +1,4 @@
-"""The runtime's own costs on a GPU, each beside its baseline: moves, frozen weights, all fitting."""
+"""The runtime's own costs on a GPU: moves, frozen weights, and a model that fits."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import functools
 import statistics
 from collections.abc import Callable
 
-import shapes
 import torch
-from harness import Result, in_own_process, report, seconds_per_call
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
+import shapes
 import twinmem
+from harness import Result, in_own_process, report, seconds_per_call
 
 
 def moves(count: int = 32, tensor_bytes: int = 64 << 20) -> Result:

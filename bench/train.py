@@ -1,22 +1,27 @@
-"""Trains one Llama shape with several systems, each in its own process, and prints a line for each."""
+"""Trains one Llama shape with several systems, each in a process of its own."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 import functools
+import json
 import resource
 import time
 from pathlib import Path
 
+import torch
+
 import contenders
 import shapes
-import torch
+import timeline
 from harness import Result, in_own_process, report, seconds_per_call
 
 #: The steps whose loss is reported, for comparing the systems.
 LOSS_STEPS = 3
-MOST_WARMUP_STEPS = 30
+MOST_WARMUP_STEPS = 40
+LEAST_TIMED_STEPS = 3
+TIMED_SECONDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +30,7 @@ class Workload:
     limit_gib: float | None = None
     tokens: int = 8192
     micro_batches: int = 1
-    steps: int = 5
-    profile: Path | None = None
+    timelines: Path | None = None
 
 
 def measure(system: str, options: Workload) -> Result:
@@ -40,7 +44,9 @@ def measure(system: str, options: Workload) -> Result:
     start = time.perf_counter()
     contender = contenders.by_name(system)(model, limit_bytes, options.micro_batches)
     step = functools.partial(contender.step, batches)
-    losses = [step().item() for _ in range(LOSS_STEPS)]
+    losses: list[float] = []
+    for _ in range(LOSS_STEPS):
+        last_seconds = seconds_per_call(lambda: losses.append(step().item()), 1)
     setup_seconds = time.perf_counter() - start
     warmup_steps = LOSS_STEPS
     while warmup_steps < MOST_WARMUP_STEPS and contender.warming():
@@ -50,10 +56,15 @@ def measure(system: str, options: Workload) -> Result:
     warmup_seconds = time.perf_counter() - start
     torch.cuda.reset_peak_memory_stats()
     retries = torch.cuda.memory_stats()["num_alloc_retries"]
-    # Work that a step defers is counted: the run starts with as much of it queued as it leaves.
-    seconds = seconds_per_call(step, options.steps)
+    # Deferred work is counted: the run takes over as many device updates as it leaves, and its end
+    # waits for the CPU's. Those have no forward to hide under, which a long run makes up for.
+    steps = max(LEAST_TIMED_STEPS, round(TIMED_SECONDS / last_seconds))
+    if contender.updates_on_cpu():
+        steps = max(steps, 20 // options.micro_batches)
+    seconds = seconds_per_call(step, steps)
     result = {
         "parameters": count,
+        "timed_steps": steps,
         "step_seconds": seconds,
         "tokens_per_second": options.tokens * options.micro_batches / seconds,
         "losses": losses,
@@ -64,12 +75,9 @@ def measure(system: str, options: Workload) -> Result:
         "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         "allocator_retries": torch.cuda.memory_stats()["num_alloc_retries"] - retries,
     } | contender.details()
-    if options.profile:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            seconds_per_call(step, 3)
-        profiler.export_chrome_trace(
-            str(options.profile / f"{options.shape}-{system.replace(':', '-')}.json.gz")
-        )
+    if options.timelines and system.startswith("twinmem"):
+        name = f"{options.shape}-{options.tokens * options.micro_batches // 1024}K.json"
+        (options.timelines / name).write_text(json.dumps(timeline.record(step)))
     return result
 
 
@@ -80,8 +88,7 @@ def main() -> None:
     parser.add_argument("--limit-gib", type=float, help="the cap on PyTorch's allocator")
     parser.add_argument("--tokens", type=int, default=8192, help="in each micro-batch")
     parser.add_argument("--micro-batches", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=5, help="to time")
-    parser.add_argument("--profile", type=Path, help="a folder for a timeline of three more steps")
+    parser.add_argument("--timelines", type=Path, help="a folder for twinmem's GPU timelines")
     options = vars(parser.parse_args())
     systems, workload = options.pop("systems"), Workload(**options)
     for system in systems:

@@ -6,6 +6,9 @@ import io
 
 import pytest
 import torch
+from torch import nn
+
+import twinmem
 from support import (
     TORCH_DEVICE,
     assert_same_bits,
@@ -16,9 +19,6 @@ from support import (
     snapshot,
     weight_bytes,
 )
-from torch import nn
-
-import twinmem
 from twinmem.optim import AdamW
 
 SHARES = [0.0, 0.5, 1.0]

@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 import torch
-from support import TORCH_DEVICE, assert_same_bits, snapshot
 from torch import nn
 
 import twinmem
+from support import TORCH_DEVICE, assert_same_bits, snapshot
 from twinmem import _core
 from twinmem.optim import Adam, AdamW
 
@@ -21,11 +21,11 @@ def weights(dtype, shapes=SHAPES, device=TORCH_DEVICE):
     return nn.ParameterList(nn.Parameter(torch.randn(shape).to(device, dtype)) for shape in shapes)
 
 
-def give_gradients(model, step, scale=1.0):
-    """Sizes from 1e-6 to 10, from the CPU's generator. One weight has a gradient every third step."""
+def give_gradients(model, step):
+    """Sizes from 1e-6 to 10. One weight has a gradient every third step."""
     generator = torch.Generator().manual_seed(step)
     for i, weight in enumerate(model):
-        values = torch.randn(weight.shape, generator=generator) * 10.0 ** (step % 8 - 6) * scale
+        values = torch.randn(weight.shape, generator=generator) * 10.0 ** (step % 8 - 6)
         idle = i == 1 and step % 3 != 0
         weight.grad = None if idle else values.to(weight.device, weight.grad_dtype)
 

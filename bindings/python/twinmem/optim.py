@@ -16,7 +16,7 @@ from twinmem._runtime import runtime_of
 
 __all__ = ["Adam", "AdamW"]
 
-_State = dict[torch.Tensor, dict[str, Any]]
+_State = defaultdict[torch.Tensor, Any]
 _PROGRESS = ("loss_scale", "finite_steps", "skipped_steps")
 _FORMAT_VERSION = 1
 
@@ -93,9 +93,19 @@ class Adam(Optimizer):
         if weight_decay is None:
             weight_decay = 0.01 if self._decoupled else 0.0
         # The keys of a stock group, so that either optimizer loads the other's state dict.
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize,
-                    "decoupled_weight_decay": self._decoupled, "amsgrad": False, "foreach": None, "fused": None,
-                    "capturable": False, "differentiable": False}  # fmt: skip
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "maximize": maximize,
+            "decoupled_weight_decay": self._decoupled,
+            "amsgrad": False,
+            "foreach": None,
+            "fused": None,
+            "capturable": False,
+            "differentiable": False,
+        }
         super().__init__(params, defaults)
         self._start()
 
@@ -126,7 +136,7 @@ class Adam(Optimizer):
             self._core.add(self.param_groups[-1]["params"])
 
     @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -185,15 +195,18 @@ class Adam(Optimizer):
     # whatever was assigned there.
 
     @property
-    def state(self) -> _State:  # type: ignore[override]
+    def state(self) -> _State:
         if self._shown is None:
             self._shown = defaultdict(dict)
             for weight in self._weights():
                 step, exp_avg, exp_avg_sq, extra = self._core.state(weight)
                 if exp_avg is None:
                     continue
-                self._shown[weight] = {"step": torch.tensor(float(step), dtype=torch.float32, device="cpu"),
-                                       "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}  # fmt: skip
+                self._shown[weight] = {
+                    "step": torch.tensor(float(step), dtype=torch.float32, device="cpu"),
+                    "exp_avg": exp_avg,
+                    "exp_avg_sq": exp_avg_sq,
+                }
                 if extra is not None:
                     self._shown[weight][_extra_key(weight)] = extra
         return self._shown
@@ -206,7 +219,7 @@ class Adam(Optimizer):
         if self._shown is not None:
             self._load({weight: self._shown.get(weight, {}) for weight in self._weights()})
 
-    def _load(self, state: _State) -> None:
+    def _load(self, state: Mapping[torch.Tensor, Any]) -> None:
         for weight, own in state.items():
             tensors = (own.get(key) for key in ("exp_avg", "exp_avg_sq", _extra_key(weight)))
             self._core.load_state(weight, int(own.get("step", 0)), *tensors)
@@ -241,7 +254,8 @@ class Adam(Optimizer):
             for name in ("exp_avg", "exp_avg_sq") if own else ():
                 if getattr(own.get(name), "shape", None) != weight.shape:
                     raise InvalidArgumentError(
-                        f"the state dict has no {name} of the shape {list(weight.shape)} for parameter {key}"
+                        f"the state dict has no {name} of the shape {list(weight.shape)} "
+                        f"for parameter {key}"
                     )
         if "twinmem" in saved:
             self._twinmem_restore_extra(saved["twinmem"])
@@ -263,8 +277,8 @@ class Adam(Optimizer):
     def _twinmem_restore_extra(self, extra: Mapping[str, Any]) -> None:
         if extra.get("version") != _FORMAT_VERSION:
             raise InvalidArgumentError(
-                f"the optimizer state has the format version {extra.get('version')!r}, but this twinmem reads "
-                f"version {_FORMAT_VERSION}. Upgrade twinmem"
+                f"the optimizer state has the format version {extra.get('version')!r}, "
+                f"but this twinmem reads version {_FORMAT_VERSION}. Upgrade twinmem"
             )
         scale, finite_steps, skipped_steps = (extra[key] for key in _PROGRESS)
         # A scale that stays is a setting, and the loop may rely on it being 1.
