@@ -275,6 +275,26 @@ void Engine::fetch_demanded(TensorId id) {
   }
 }
 
+void Engine::prefetch(const std::vector<TensorId>& ids) {
+  for (const TensorId id : ids) {
+    if (transfers_.block(id)->awaits_cpu) {
+      late_prefetches_.push_back(id);
+    } else {
+      transfers_.fetch(id);
+    }
+  }
+  for (const TensorId id : std::exchange(late_prefetches_, {})) {
+    const Block* block = transfers_.block(id);
+    if (block == nullptr || block->on_device()) continue;
+    if (block->awaits_cpu) {
+      late_prefetches_.push_back(id);
+    } else if (residency_.device_bytes() + block->bytes() <=
+               limits().room_beside(conditions().non_model_bytes)) {
+      transfers_.fetch(id);
+    }
+  }
+}
+
 void Engine::carry_out(const Decision& decision) {
   transfers_.evict(decision.evict);
   for (const TensorId id : decision.demand) {
@@ -294,7 +314,7 @@ void Engine::carry_out(const Decision& decision) {
   prefetching_ = true;
   const absl::Cleanup done = [this] { prefetching_ = false; };
   try {
-    for (const TensorId id : decision.prefetch) transfers_.fetch(id);
+    prefetch(decision.prefetch);
   } catch (const OutOfMemoryError& error) {
     log(LogLevel::Debug, "a prefetch was put off: ", error.what());
   }

@@ -138,6 +138,7 @@ class Engine final : public BlockOwner,
   Engine(const Device& device, std::shared_ptr<PlacementPolicy> policy, const Limits& limits);
   [[nodiscard]] Conditions conditions() const;
   void carry_out(const Decision& decision);
+  void prefetch(const std::vector<TensorId>& ids);
   void fetch_demanded(TensorId id);
   void make_room(std::int64_t bytes, bool allocated, const std::string& what);
 
@@ -163,6 +164,8 @@ class Engine final : public BlockOwner,
   std::vector<std::weak_ptr<DeferredWork>> deferred_;
   /// Pinned since the last adjustment.
   std::vector<TensorId> unprepared_;
+  /// Prefetches that were put off while their blocks awaited the CPU.
+  std::vector<TensorId> late_prefetches_;
   /// Allocated already, but waiting for room in the books.
   std::int64_t arriving_bytes_ = 0;
   int change_depth_ = 0;

@@ -63,6 +63,8 @@ class Block {
   bool exposed = false;
   /// Other tensors on its storages are twinmem's own, and are read only under a pin.
   bool aliases_announced = false;
+  /// The CPU is far from done with it, so a copy to the device would hold up all those behind it.
+  bool awaits_cpu = false;
 
   // The first copy.
   void take_device_memory(c10::DataPtr data);

@@ -29,6 +29,8 @@ constexpr double kMostSlack = 0.2;
 /// When activations take over the room of model data, the allocator has to remap it, however much
 /// slack there is. That costs less than the copies which more slack would bring.
 constexpr std::int64_t kUnavoidableFlushes = 2;
+/// The first iterations on a new plan flush more, while tensors find their places.
+constexpr int kSettlingIterations = 3;
 /// The allocator maps memory in pieces of up to 20 MiB, whatever the cap.
 constexpr std::int64_t kLeastSlackBytes = std::int64_t{24} << 20;
 
@@ -97,7 +99,9 @@ class CudaBackend final : public Backend {
         stats.num_alloc_retries - std::exchange(retries_, stats.num_alloc_retries);
     const bool new_cap = std::exchange(measured_cap_bytes_, cap) != cap;
     if (new_cap) slack_ = kFirstSlack;
-    if (steady && flushes > kUnavoidableFlushes && !new_cap) {
+    crowded_iterations_ =
+        steady && flushes > kUnavoidableFlushes && !new_cap ? crowded_iterations_ + 1 : 0;
+    if (crowded_iterations_ > kSettlingIterations) {
       slack_ = std::min(slack_ + kSlackStep, kMostSlack);
       log(LogLevel::Debug, "the allocator flushed its cache; the slack is now ", slack_,
           " of the cap");
@@ -252,6 +256,7 @@ class CudaBackend final : public Backend {
   std::int64_t measured_cap_bytes_ = 0;
   std::int64_t usable_bytes_ = 0;
   std::int64_t retries_ = 0;
+  int crowded_iterations_ = 0;
   double slack_ = kFirstSlack;
 };
 

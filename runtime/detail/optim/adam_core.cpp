@@ -18,6 +18,9 @@ namespace {
 
 /// Smaller tensors move in chunks, and are not worth a job on the CPU.
 constexpr std::int64_t kLeastCpuElements = 1 << 18;
+/// How far ahead of their use the CPU's weights start back to the device. Each such copy waits for
+/// the CPU, and every later copy waits behind it.
+constexpr std::int64_t kReloadAheadBytes = std::int64_t{192} << 20;
 
 const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.storage().unsafeGetStorageImpl();
@@ -284,6 +287,7 @@ void AdamCore::start_cpu_share() {
     for (Member* member : waiting) {
       update_on_cpu(*member, *host_decided_, options_.seed);
       to_reload_.push_back(member);
+      block_of(member->values())->awaits_cpu = true;
       watch_state(*member);
     }
   } catch (const HostMemoryError& error) {
@@ -322,6 +326,27 @@ void AdamCore::step(const std::vector<Group>& groups, const at::Tensor& outer_sc
   }
 }
 
+void AdamCore::reload_up_to(const Member& member) {
+  const auto bytes_of = [](const Member& other) {
+    return static_cast<std::int64_t>(other.values().nbytes());
+  };
+  const auto queued = [](const Member& other) {
+    const Block* block = block_of(other.values());
+    return block != nullptr && block->awaits_cpu;
+  };
+  while (!to_reload_.empty() &&
+         (queued(member) || reloading_bytes_ < bytes_of(member) + kReloadAheadBytes)) {
+    const Member& next = *to_reload_.front();
+    to_reload_.pop_front();
+    reloading_bytes_ += bytes_of(next);
+    if (Block* block = block_of(next.values())) {
+      block->awaits_cpu = false;
+      block->reload();
+    }
+  }
+  reloading_bytes_ -= bytes_of(member);
+}
+
 void AdamCore::run(Member& member) {
   if (!member.pending) return;
   const Range range("twinmem::update");
@@ -329,10 +354,7 @@ void AdamCore::run(Member& member) {
   Engine* engine = member.engine();
   if (engine != nullptr) engine->check_callable("an update that was put off");
   if (member.pending->on_cpu) {
-    // All at once, so that each copy runs while the weights before it are in use.
-    for (const Member* next : std::exchange(to_reload_, {})) {
-      if (Block* block = block_of(next->values())) block->reload();
-    }
+    reload_up_to(member);
     engine->device().state()->streams().wait(*member.pending->on_cpu, engine->accounts().stalls());
   } else {
     update_on_device(member, control_, options_.seed);
@@ -342,6 +364,8 @@ void AdamCore::run(Member& member) {
   member.needed_at = ++run_count_;
   --Engine::deferred_count;
   if (--pending_count_ > 0) return;
+  to_reload_.clear();
+  reloading_bytes_ = 0;
   host_decided_.reset();
   tuner_.after_updates();
 }

@@ -86,6 +86,7 @@ class TWINMEM_API AdamCore final : public DeferredWork,
   std::vector<std::pair<Member*, PendingUpdate>> prepare_updates(const std::vector<Group>& groups);
   void put_off(std::vector<std::pair<Member*, PendingUpdate>> updates);
   void start_cpu_share();
+  void reload_up_to(const Member& member);
   void run(Member& member);
 
   void before_use(Engine& engine, std::span<const Request> requests) override;
@@ -105,7 +106,9 @@ class TWINMEM_API AdamCore final : public DeferredWork,
   /// The control's decisions for the CPU stream, and the updates there whose weights have not yet
   /// started back to the device.
   HostArena::Lease host_decided_;
-  std::vector<Member*> to_reload_;
+  std::deque<Member*> to_reload_;
+  /// Of the weights that have started back and have not been needed yet.
+  std::int64_t reloading_bytes_ = 0;
 
   std::int64_t pending_count_ = 0;
   std::int64_t run_count_ = 0;

@@ -5,8 +5,10 @@
 namespace twinmem::detail {
 namespace {
 
-constexpr int kMostTrials = 4;
-constexpr double kStride = 1.35;
+constexpr int kMostTrials = 3;
+constexpr double kStride = 1.25;
+/// The part of its own rate that the CPU keeps while the link is busy too.
+constexpr double kSharedMemoryRate = 0.7;
 /// A smaller stall or gain, as a part of the step, is not worth the cores.
 constexpr double kLeastStall = 0.03;
 constexpr double kLeastGain = 0.01;
@@ -27,8 +29,9 @@ void ShareSearch::record(const ShareSample& sample) {
   // The best share rests on the first guess, so the far end of [0, share] is of no interest.
   const double lower = std::max(too_low_, best_share_ / 2);
   if (trials_ == 0) {
-    share_ = std::min(sample.stall_seconds / sample.link_seconds,
-                      sample.update_seconds / (sample.cpu_seconds + sample.link_seconds));
+    share_ = std::min(
+        sample.stall_seconds / sample.link_seconds,
+        sample.update_seconds / (sample.cpu_seconds / kSharedMemoryRate + sample.link_seconds));
   } else if (!too_high_) {
     share_ = best_share_ * kStride;
   } else {

@@ -150,10 +150,11 @@ TEST_CASE("AdamW goes on to the same bits after a refused allocation or copy") {
 TEST_CASE("the search for the CPU's share ends near the balance of the link and the CPU") {
   // Nothing stalls.
   CHECK(search_on(0.1, 0.8, 0.8).share() == 0);
-  CHECK(search_on(0.4, 0.8, 0.8).share() == Approx(1.0 / 3));
-  // The CPU is slower beside the link than it was alone, or faster.
-  CHECK(search_on(0.4, 0.8, 1.4).share() == Approx(0.4 / 1.8).epsilon(0.2));
-  CHECK(search_on(0.4, 0.8, 0.4).share() == Approx(0.5).epsilon(0.2));
+  // Beside the link, the CPU keeps all of its measured rate, most of it or half.
+  for (const double cpu_seconds : {0.8, 1.1, 1.6}) {
+    CHECK(search_on(0.4, 0.8, cpu_seconds).share() ==
+          Approx(0.4 / (0.4 + cpu_seconds)).epsilon(0.1));
+  }
   CHECK(search_on(0.4, 0.8, 100).share() == 0);
 }
 
