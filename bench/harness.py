@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import multiprocessing
+import os
 import platform
 import time
 import traceback
@@ -14,6 +15,9 @@ from typing import Any
 import torch
 
 Result = dict[str, Any]
+
+# Otherwise an import that merely asks for a GPU keeps forked processes from using it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 
 def seconds_per_call(call: Callable[[], object], count: int) -> float:
