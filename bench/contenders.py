@@ -113,7 +113,9 @@ def managed(
         # A step's updates run in the next iteration, so a plan is two steady iterations old.
         recent = runtime.history[-2:]
         streams = recent[-1].h2d_bytes > 0
-        return not all(stats.steady for stats in recent) or (streams and optimizer._core.tuning)
+        # The allocator's slack takes a few more to settle.
+        settling = len(runtime.history) < 7 or optimizer._core.tuning
+        return not all(stats.steady for stats in recent) or (streams and settling)
 
     def details() -> Result:
         last = runtime.last_iteration

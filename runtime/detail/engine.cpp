@@ -296,11 +296,25 @@ void Engine::prefetch(const std::vector<TensorId>& ids) {
 }
 
 void Engine::carry_out(const Decision& decision) {
-  transfers_.evict(decision.evict);
+  bool ahead = true;
+  try {
+    transfers_.evict(decision.evict);
+  } catch (const HostMemoryError& error) {
+    // A plan can trade many tensors at once, for which the host must hold both sides. What the use
+    // itself needs is less.
+    log(LogLevel::Debug, "a plan was put off: ", error.what());
+    ahead = false;
+    const Conditions now = conditions();
+    const std::int64_t room = now.limits.room_beside(now.non_model_bytes);
+    for (const TensorId id : decision.evict) {
+      if (residency_.device_bytes() + residency_.demand_bytes() > room) transfers_.evict({&id, 1});
+    }
+  }
   for (const TensorId id : decision.demand) {
     if (residency_.entry(id).demanded()) fetch_demanded(id);
   }
   arriving_bytes_ = 0;
+  if (!ahead) return;
   // Copies ahead of need are only an attempt to save time, so a lack of memory just ends them.
   try {
     for (const TensorId id : decision.write_back) {

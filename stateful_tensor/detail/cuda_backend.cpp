@@ -21,16 +21,19 @@ namespace {
 namespace caching = c10::cuda::CUDACachingAllocator;
 using c10::cuda::CUDAGuard;
 
-/// The share of the cap left for fragmentation: at first, added after each steady iteration in
-/// which the allocator flushed its cache too often, and at most.
+/// The share of the cap left for fragmentation at first. It suits a model that does not move.
 constexpr double kFirstSlack = 0.04;
-constexpr double kSlackStep = 0.01;
-constexpr double kMostSlack = 0.2;
-/// When activations take over the room of model data, the allocator has to remap it, however much
-/// slack there is. That costs less than the copies which more slack would bring.
+/// When activations take over the room of model data, the allocator has to flush its cache and
+/// remap, however much slack there is. Each further flush in a steady iteration costs more than the
+/// copies that a step more of slack brings.
 constexpr std::int64_t kUnavoidableFlushes = 2;
-/// The first iterations on a new plan flush more, while tensors find their places.
-constexpr int kSettlingIterations = 3;
+constexpr double kSlackStep = 0.01;
+constexpr std::int64_t kMostStepsAtOnce = 3;
+/// Each new plan flushes a few times while its tensors find their places, so past the usual slack
+/// it takes many flushes to add more.
+constexpr double kUsualSlack = 0.1;
+constexpr std::int64_t kManyFlushes = 10;
+constexpr double kMostSlack = 0.2;
 /// The allocator maps memory in pieces of up to 20 MiB, whatever the cap.
 constexpr std::int64_t kLeastSlackBytes = std::int64_t{24} << 20;
 
@@ -99,10 +102,10 @@ class CudaBackend final : public Backend {
         stats.num_alloc_retries - std::exchange(retries_, stats.num_alloc_retries);
     const bool new_cap = std::exchange(measured_cap_bytes_, cap) != cap;
     if (new_cap) slack_ = kFirstSlack;
-    crowded_iterations_ =
-        steady && flushes > kUnavoidableFlushes && !new_cap ? crowded_iterations_ + 1 : 0;
-    if (crowded_iterations_ > kSettlingIterations) {
-      slack_ = std::min(slack_ + kSlackStep, kMostSlack);
+    const double most = flushes >= kManyFlushes ? kMostSlack : kUsualSlack;
+    if (steady && !new_cap && flushes > kUnavoidableFlushes && slack_ < most) {
+      const std::int64_t steps = std::min(flushes - kUnavoidableFlushes, kMostStepsAtOnce);
+      slack_ = std::min(slack_ + static_cast<double>(steps) * kSlackStep, most);
       log(LogLevel::Debug, "the allocator flushed its cache; the slack is now ", slack_,
           " of the cap");
     }
@@ -256,7 +259,6 @@ class CudaBackend final : public Backend {
   std::int64_t measured_cap_bytes_ = 0;
   std::int64_t usable_bytes_ = 0;
   std::int64_t retries_ = 0;
-  int crowded_iterations_ = 0;
   double slack_ = kFirstSlack;
 };
 

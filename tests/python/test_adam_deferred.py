@@ -88,6 +88,17 @@ def test_nothing_is_stored_twice(device):
         )
 
 
+@pytest.mark.parametrize("host_share", [0.68, 0.75, 0.9])
+def test_a_host_with_no_room_for_replicas_is_enough(device, host_share):
+    plain, reference, _ = trained(steps=6, width=512)
+    total = 7 * weight_bytes(plain)
+    limits = {"model_data_limit": int(0.45 * total), "host_limit": int(host_share * total)}
+    model, optimizer, runtime = trained(device, steps=6, width=512, **limits)
+    with runtime:
+        assert_same_bits(snapshot(model, optimizer), snapshot(plain, reference))
+        assert runtime.totals.peak_host_bytes <= limits["host_limit"]
+
+
 def saved_and_loaded(value):
     file = io.BytesIO()
     torch.save(value, file)

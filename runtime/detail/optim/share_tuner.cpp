@@ -66,6 +66,13 @@ double measure_cpu_update_rate(std::int64_t count) {
 void ShareTuner::after_step(Engine& engine, std::int64_t elements, std::int64_t link_bytes) {
   if (search_.finished()) return;
   const std::int64_t iteration = engine.accounts().current().iteration;
+  // More slack means a new plan, whose first iterations say nothing of the share.
+  const PlacementLimits limits = engine.limits();
+  if (limits.slack_bytes - std::exchange(slack_bytes_, limits.slack_bytes) >
+      limits.capacity_bytes / 256) {
+    first_iteration_ = std::max(first_iteration_, iteration);
+    timing_.reset();
+  }
   if (timing_ && timing_->iteration < 0) {
     timing_->updates.stop();
     timing_->step.stop();

@@ -43,6 +43,7 @@ class ShareTuner {
   std::unique_ptr<Timing> timing_;
   /// The first iteration that ran at the present share.
   std::int64_t first_iteration_ = 0;
+  std::int64_t slack_bytes_ = 0;
   double cpu_rate_ = 0;
 };
 
