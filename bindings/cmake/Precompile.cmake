@@ -6,8 +6,8 @@ set(TWINMEM_PLAIN_HEADERS
     <algorithm> <filesystem> <functional> <map> <memory> <optional> <random> <span> <string> <vector>
     <absl/container/btree_set.h> <absl/container/flat_hash_map.h> <absl/strings/str_cat.h>)
 set(TWINMEM_TORCH_HEADERS ${TWINMEM_PLAIN_HEADERS} <ATen/core/Tensor.h>)
-# Clang loads only what a source uses. GCC loads all, so a larger header would slow small sources.
-if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+# Clang loads only what a source uses. GCC and clang-tidy load all, so a larger header slows them.
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND TWINMEM_SANITIZE)
   list(APPEND TWINMEM_PLAIN_HEADERS <nlohmann/json.hpp>)
   list(APPEND TWINMEM_TORCH_HEADERS <nlohmann/json.hpp> <ATen/core/dispatch/Dispatcher.h>
        <ATen/ops/empty.h> <torch/csrc/autograd/engine.h> <torch/library.h>)
