@@ -14,13 +14,13 @@
 namespace {
 
 using namespace twinmem;
-using detail::DeviceMemory;
-using detail::Event;
-using detail::Stream;
+using twinmem::detail::DeviceMemory;
+using twinmem::detail::Event;
+using twinmem::detail::Stream;
 
 constexpr std::int64_t kTensorBytes = 512;
 
-class IdleBackend final : public detail::Backend {
+class IdleBackend final : public twinmem::detail::Backend {
  public:
   [[nodiscard]] std::string name() const override { return "idle"; }
   [[nodiscard]] c10::Device torch_device() const override { return c10::kCPU; }
@@ -60,7 +60,8 @@ class IdleBackend final : public detail::Backend {
 
 /// An iteration reads the tensors in order, then writes them in reverse. Returns the median.
 double microseconds_per_use(int count, double resident_share) {
-  const Device device(std::make_shared<detail::DeviceState>(std::make_unique<IdleBackend>()));
+  const Device device(
+      std::make_shared<twinmem::detail::DeviceState>(std::make_unique<IdleBackend>()));
   StatefulTensorManager manager(device, "auto",
                                 {.model_data_limit = resident_share * count * kTensorBytes});
   std::vector<std::shared_ptr<StatefulTensor>> tensors;

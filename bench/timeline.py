@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
 from torch.profiler import ProfilerActivity, profile
 
 from harness import seconds_per_call
@@ -17,10 +16,11 @@ def record(step: Callable[[], object], steps: int = 3) -> dict[str, list[list[fl
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         seconds_per_call(step, steps)
     assert profiler.profiler is not None
+    assert profiler.profiler.kineto_results is not None
     events = sorted(
         (event.start_ns(), event.duration_ns(), event.name())
         for event in profiler.profiler.kineto_results.events()
-        if event.device_type() == torch.autograd.DeviceType.CUDA
+        if event.device_type().name == "CUDA"
     )
     lanes: dict[str, list[list[float]]] = {lane: [] for lane in LANES.values()}
     for start_ns, duration_ns, name in events:

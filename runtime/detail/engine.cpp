@@ -300,6 +300,7 @@ void Engine::carry_out(const Decision& decision) {
   try {
     transfers_.evict(decision.evict);
   } catch (const HostMemoryError& error) {
+    if (!residency_.list().trace()) throw;
     // A plan can trade many tensors at once, for which the host must hold both sides. What the use
     // itself needs is less.
     log(LogLevel::Debug, "a plan was put off: ", error.what());

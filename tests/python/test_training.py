@@ -95,7 +95,9 @@ def test_the_memory_limit_caps_the_cuda_allocator(device):
             torch.cuda.reset_peak_memory_stats()
             with twinmem.manage(model, optimizer, device, memory_limit=limit):
                 train(model, optimizer, mlp_loss)
-                assert torch.cuda.max_memory_reserved() <= limit
+                assert torch.cuda.max_memory_allocated() <= limit
+                # PyTorch checks a request against the cap before it rounds up to its 20 MiB pages.
+                assert torch.cuda.max_memory_reserved() < limit + 20 * 2**20
         else:
             train(model, optimizer, mlp_loss)
         results.append(snapshot(model, optimizer))
