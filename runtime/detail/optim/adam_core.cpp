@@ -419,6 +419,7 @@ void AdamCore::forget(Engine& engine) {
     member.unbind();
   }
   to_reload_.clear();
+  reloading_bytes_ = 0;
   if (pending_count_ == 0) host_decided_.reset();
   tuner_ = {};
 }
