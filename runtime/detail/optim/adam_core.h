@@ -8,11 +8,14 @@
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/inlined_vector.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 
 #include <twinmem/runtime/adam.h>
 #include <twinmem/runtime/detail/optim/control.h>
 #include <twinmem/runtime/detail/optim/share_tuner.h>
 #include <twinmem/runtime/detail/optim/slot.h>
+#include <twinmem/stateful_tensor/detail/lock.h>
 
 namespace twinmem::detail {
 
@@ -113,6 +116,25 @@ class TWINMEM_API AdamCore final : public DeferredWork,
   std::int64_t pending_count_ = 0;
   std::int64_t run_count_ = 0;
   bool busy_ = false;
+};
+
+/// Holds the Lock while the optimizer works. Its own uses are not reported back to it, and its ops
+/// are hidden from whatever modes the caller is in, since an update can run inside any other op.
+class AdamCore::Busy {
+ public:
+  explicit Busy(AdamCore& core) : core_(core), outer_(std::exchange(core.busy_, true)) {}
+  ~Busy() { core_.busy_ = outer_; }
+  Busy(const Busy&) = delete;
+  Busy& operator=(const Busy&) = delete;
+
+ private:
+  Lock lock_;
+  c10::InferenceMode ordinary_tensors_{false};
+  c10::NoGradGuard no_grad_;
+  c10::impl::ForceDispatchKeyGuard no_modes_{c10::default_included_set,
+                                             c10::default_excluded_set | c10::python_ks};
+  AdamCore& core_;
+  bool outer_;
 };
 
 }  // namespace twinmem::detail

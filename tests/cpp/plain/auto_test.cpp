@@ -137,6 +137,7 @@ TEST_CASE("a schedule keeps within the room, and auto carries out just that sche
       capacity = std::max(capacity, gaps.pinned_bytes[period] + gaps.non_model_bytes[period]);
     capacity += static_cast<std::int64_t>(random() % 25);
     std::vector<std::int64_t> room;
+    room.reserve(gaps.non_model_bytes.size());
     for (const std::int64_t bytes : gaps.non_model_bytes) room.push_back(capacity - bytes);
     const detail::Schedule schedule = make_schedule(*trace, gaps, room, detail::Effort::Search);
     const ReplayResult result = replay(trace, "auto", {.memory_limit = capacity, .timeline = true});
