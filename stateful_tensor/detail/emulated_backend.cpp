@@ -123,8 +123,9 @@ void EmulatedBackend::record(Event event, Stream stream) {
 
 void EmulatedBackend::wait(Stream stream, Event event) {
   const auto& mark = mark_of(event);
-  if (faulty(Fault::Wait)) return;
-  races_.learn(stream, mark->clock);
+  // The checker goes by what it is told, so a wait that is kept from it need not become a real
+  // race.
+  if (!faulty(Fault::Wait)) races_.learn(stream, mark->clock);
   if (!mark->reached) run(stream, [mark] { mark->reached.wait(false); });
 }
 
