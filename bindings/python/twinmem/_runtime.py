@@ -18,7 +18,7 @@ from twinmem._loading import Filler, Initialiser
 from twinmem._placement import PolicyLike
 from twinmem._stepping import ManagedStep, is_managed_step
 from twinmem._traces import PathLike, TraceMethods
-from twinmem._units import Reminder, hook_units, structure_of, tensors_in
+from twinmem._units import Reminder, hook_units, structure_of, tensors_to_use
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -113,10 +113,7 @@ class Runtime(TraceMethods, CheckpointMethods):
         self, tensors: torch.Tensor | nn.Module | Iterable[torch.Tensor], write: bool = False
     ) -> Iterator[None]:
         """Keeps tensors on the device, for code that takes raw pointers. Say if it writes them."""
-        if isinstance(tensors, nn.Module):
-            tensors = tensors.parameters()
-        nest = tensors if isinstance(tensors, (torch.Tensor, dict)) else list(tensors)
-        with self._core.use(list(tensors_in(nest)), write):
+        with self._core.use(tensors_to_use(tensors), write):
             yield
 
     def suspend(self) -> None:

@@ -19,7 +19,7 @@ from twinmem._parts import Part
 from twinmem._runtime import Runtime, Size, _check_optimizer, _unwrapped
 from twinmem._sharded_step import ShardedStep, check_elementwise
 from twinmem._traces import PathLike
-from twinmem._units import _Hook, tensors_in
+from twinmem._units import _Hook, tensors_to_use
 
 __all__ = ["RankStats", "ShardedParam", "ShardedRuntime", "ShardedTensor", "Sharding"]
 
@@ -105,10 +105,7 @@ class ShardedRuntime(Runtime):
         self, tensors: torch.Tensor | nn.Module | Iterable[torch.Tensor], write: bool = False
     ) -> Iterator[None]:
         """Keeps tensors whole and on the device. With `write` it is collective."""
-        if isinstance(tensors, nn.Module):
-            tensors = tensors.parameters()
-        nest = tensors if isinstance(tensors, (torch.Tensor, dict)) else list(tensors)
-        with self._sharded.use(list(tensors_in(nest)), write):
+        with self._sharded.use(tensors_to_use(tensors), write):
             yield
 
     def barrier(self) -> None:

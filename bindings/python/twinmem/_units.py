@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -29,6 +29,13 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
         yield from tensors_in(list(value.values()))
     elif dataclasses.is_dataclass(value):
         yield from tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
+
+
+def tensors_to_use(given: torch.Tensor | nn.Module | Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors that an argument of `use` stands for."""
+    if isinstance(given, nn.Module):
+        given = given.parameters()
+    return list(tensors_in(given if isinstance(given, (torch.Tensor, dict)) else list(given)))
 
 
 def _keys(module: nn.Module) -> tuple[str, ...]:
