@@ -120,8 +120,6 @@ def managed(
     def details() -> Result:
         last = runtime.last_iteration
         assert last is not None
-        if path := os.environ.get("TWINMEM_BENCH_TRACE"):
-            runtime.save_trace(path)
         return {
             "version": twinmem.__version__,
             "cpu_share": optimizer.cpu_share,

@@ -16,7 +16,8 @@ namespace twinmem::detail {
 /// races.
 class EmulatedBackend final : public Backend {
  public:
-  /// What can be made to go wrong. A faulty `Wait` is silently left out; the others are refused.
+  /// What can be made to go wrong. A faulty `Wait` is hidden from the race checker; the others are
+  /// refused.
   enum class Fault : std::uint8_t { Allocate, Pin, Copy, Wait };
 
   EmulatedBackend(std::int64_t total_bytes, double bytes_per_second);
