@@ -5,10 +5,11 @@
 #
 # plain      the C++ tests, the C++ example and the Python tests
 # delays     the Python tests again, with random pauses on every stream
-# sanitizer  the C++ tests and the scenarios under compute-sanitizer
+# sanitizer  the C++ tests, and the Python tests of models, habits and faults, under compute-sanitizer
 #
 # The default is all three. For a build that was carried from another machine, set BUILD to the
-# folder with its test programs and PYTHON to the interpreter that imports its twinmem.
+# folder with its test programs and PYTHON to the interpreter that imports its twinmem. TESTS names
+# other Python tests to run, and JOBS is how many run at once.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
@@ -16,8 +17,9 @@ build=${BUILD:-build/release/tests}
 python=${PYTHON:-.venv/bin/python}
 export TWINMEM_TEST_DEVICE=${TWINMEM_TEST_DEVICE:-cuda} OMP_NUM_THREADS=1
 read -ra selection <<<"${TESTS:-tests/python}"
-pytest=("$python" -m pytest -q --tb=short -m "not download")
-parallel=(-n "${JOBS:-8}" --dist worksteal)
+sanitized=(tests/python/test_{scenarios,habits,models,trainers,loading,checkpoints,recovery,adam_deferred}.py)
+[ -z "${TESTS:-}" ] || sanitized=("${selection[@]}")
+pytest=("$python" -m pytest -q --tb=short -m "not download" -n "${JOBS:-8}" --dist worksteal)
 sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
 
 [ -x "$build/libtorch_example" ] || cmake --build "$build/.." --target libtorch_example || exit
@@ -34,14 +36,14 @@ for part in "$@"; do
     plain)
       check "$build/core_tests"
       check "$build/libtorch_example" "$TWINMEM_TEST_DEVICE"
-      check "${pytest[@]}" "${parallel[@]}" "${selection[@]}"
+      check "${pytest[@]}" "${selection[@]}"
       ;;
     delays)
-      check env TWINMEM_TEST_DELAY=0.0002 "${pytest[@]}" "${parallel[@]}" "${selection[@]}"
+      check env TWINMEM_TEST_DELAY=0.0002 "${pytest[@]}" "${selection[@]}"
       ;;
     sanitizer)
       check "${sanitizer[@]}" "$build/core_tests"
-      check "${sanitizer[@]}" "${pytest[@]}" tests/python/test_scenarios.py tests/python/test_adam_deferred.py
+      check "${sanitizer[@]}" "${pytest[@]}" "${sanitized[@]}"
       ;;
     *)
       echo "A part is plain, delays or sanitizer, not $part." >&2
