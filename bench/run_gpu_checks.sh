@@ -17,10 +17,12 @@ build=${BUILD:-build/release/tests}
 python=${PYTHON:-.venv/bin/python}
 export TWINMEM_TEST_DEVICE=${TWINMEM_TEST_DEVICE:-cuda} OMP_NUM_THREADS=1
 read -ra selection <<<"${TESTS:-tests/python}"
-sanitized=(tests/python/test_{scenarios,habits,models,trainers,loading,checkpoints,recovery,adam_deferred}.py)
+sanitized=(tests/python/test_{scenarios,habits,models,trainers,loading,checkpoints,recovery}.py
+  tests/python/test_{adam_deferred,fragmentation}.py)
 [ -z "${TESTS:-}" ] || sanitized=("${selection[@]}")
 pytest=("$python" -m pytest -q --tb=short -m "not download" -n "${JOBS:-8}" --dist worksteal)
-sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
+# For host backtraces the sanitizer holds on to Python's frames, and so to the tensors in them.
+sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace no)
 
 [ -x "$build/libtorch_example" ] || cmake --build "$build/.." --target libtorch_example || exit
 
@@ -42,8 +44,12 @@ for part in "$@"; do
       check env TWINMEM_TEST_DELAY=0.0002 "${pytest[@]}" "${selection[@]}"
       ;;
     sanitizer)
-      check "${sanitizer[@]}" "$build/core_tests"
-      check "${sanitizer[@]}" "${pytest[@]}" "${sanitized[@]}"
+      "${sanitizer[@]}" "$build/core_tests" &
+      core_tests=$!
+      # Two tests weigh the process's memory, to which the sanitizer adds its own records.
+      check "${sanitizer[@]}" "${pytest[@]}" "${sanitized[@]}" \
+        -k "not two_thousand and not within_a_tenth"
+      check wait "$core_tests"
       ;;
     *)
       echo "A part is plain, delays or sanitizer, not $part." >&2

@@ -276,21 +276,30 @@ void Engine::fetch_demanded(TensorId id) {
 }
 
 void Engine::prefetch(const std::vector<TensorId>& ids) {
-  for (const TensorId id : ids) {
-    if (transfers_.block(id)->awaits_cpu) {
-      late_prefetches_.push_back(id);
-    } else {
-      transfers_.fetch(id);
+  prefetching_ = true;
+  const absl::Cleanup done = [this] { prefetching_ = false; };
+  const std::vector<TensorId> late = std::exchange(late_prefetches_, {});
+  bool memory_short = false;
+  const auto attempt = [&](TensorId id) {
+    try {
+      if (!memory_short && !transfers_.block(id)->awaits_cpu) {
+        transfers_.fetch(id);
+        return;
+      }
+    } catch (const OutOfMemoryError& error) {
+      log(LogLevel::Debug, "a prefetch was put off: ", error.what());
+      memory_short = true;
     }
-  }
-  for (const TensorId id : std::exchange(late_prefetches_, {})) {
+    late_prefetches_.push_back(id);
+  };
+  for (const TensorId id : ids) attempt(id);
+  for (const TensorId id : late) {
     const Block* block = transfers_.block(id);
     if (block == nullptr || block->on_device()) continue;
-    if (block->awaits_cpu) {
-      late_prefetches_.push_back(id);
-    } else if (residency_.device_bytes() + block->bytes() <=
-               limits().room_beside(conditions().non_model_bytes)) {
-      transfers_.fetch(id);
+    if (std::find(ids.begin(), ids.end(), id) != ids.end()) continue;
+    if (block->awaits_cpu || residency_.device_bytes() + block->bytes() <=
+                                 limits().room_beside(conditions().non_model_bytes)) {
+      attempt(id);
     }
   }
 }
@@ -326,13 +335,7 @@ void Engine::carry_out(const Decision& decision) {
   } catch (const HostMemoryError& error) {
     log(LogLevel::Debug, "a write-back was put off: ", error.what());
   }
-  prefetching_ = true;
-  const absl::Cleanup done = [this] { prefetching_ = false; };
-  try {
-    prefetch(decision.prefetch);
-  } catch (const OutOfMemoryError& error) {
-    log(LogLevel::Debug, "a prefetch was put off: ", error.what());
-  }
+  prefetch(decision.prefetch);
 }
 
 void Engine::adjust() {

@@ -149,6 +149,7 @@ class Engine final : public BlockOwner,
   void block_reloaded(Block& block) override;
   [[nodiscard]] std::int64_t reclaimable_bytes() const override { return residency_.held_bytes(); }
   std::int64_t reclaim(std::int64_t bytes) override;
+  [[nodiscard]] bool prefetching() const override { return prefetching_; }
 
   Device device_;
   DeviceState& state_;
@@ -164,7 +165,7 @@ class Engine final : public BlockOwner,
   std::vector<std::weak_ptr<DeferredWork>> deferred_;
   /// Pinned since the last adjustment.
   std::vector<TensorId> unprepared_;
-  /// Prefetches that were put off while their blocks awaited the CPU.
+  /// Prefetches that were put off, since their blocks awaited the CPU or memory was short.
   std::vector<TensorId> late_prefetches_;
   /// Allocated already, but waiting for room in the books.
   std::int64_t arriving_bytes_ = 0;

@@ -16,17 +16,6 @@ namespace caching = c10::cuda::CUDACachingAllocator;
 using c10::DeviceIndex;
 using c10::MempoolId_t;
 
-/// Each retry after a failure frees at least this much, since a failure costs a synchronisation.
-constexpr std::int64_t kLeastReclaimBytes = std::int64_t{64} << 20;
-
-struct Listener {
-  std::shared_ptr<Gauge> owner;
-  std::atomic<Gauge*> gauge{nullptr};
-  std::atomic<std::int64_t> threshold_bytes{std::numeric_limits<std::int64_t>::max()};
-  /// As of the last allocation, so never too low.
-  std::atomic<std::int64_t> allocated_bytes{0};
-};
-
 class GaugedAllocator final : public caching::CUDAAllocator {
  public:
   static GaugedAllocator& get() {
@@ -34,16 +23,60 @@ class GaugedAllocator final : public caching::CUDAAllocator {
     return *instance;
   }
 
-  Listener& listener(int device) { return listeners_.at(device); }
+  /// A room is never freed, since what it has handed out may live until the process ends.
+  CudaRoom& attach(int device, std::shared_ptr<Gauge> gauge) {
+    return *(rooms_.at(device) =
+                 new CudaRoom(*inner_, static_cast<DeviceIndex>(device), std::move(gauge)));
+  }
 
   c10::DataPtr allocate(std::size_t bytes) override {
-    return gauged(bytes, [&] { return inner_->allocate(bytes); });
+    CudaRoom* room = room_of(c10::cuda::current_device());
+    return room != nullptr ? room->allocate(static_cast<std::int64_t>(bytes))
+                           : inner_->allocate(bytes);
   }
   void* raw_alloc(std::size_t bytes) override {
-    return gauged(bytes, [&] { return inner_->raw_alloc(bytes); });
+    return raw(bytes, [&] { return inner_->raw_alloc(bytes); });
   }
   void* raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) override {
-    return gauged(bytes, [&] { return inner_->raw_alloc_with_stream(bytes, stream); });
+    return raw(bytes, [&] { return inner_->raw_alloc_with_stream(bytes, stream); });
+  }
+
+  // These must know of stitched allocations.
+  void emptyCache(MempoolId_t pool) override {
+    for (CudaRoom* room : rooms_) {
+      if (room != nullptr) room->let_go_of_pages();
+    }
+    inner_->emptyCache(pool);
+  }
+  CudaRoom::Stats getDeviceStats(DeviceIndex device) override {
+    const CudaRoom* room = room_of(device);
+    return room != nullptr ? room->stats() : inner_->getDeviceStats(device);
+  }
+  using CUDAAllocator::recordStream;
+  void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
+    if (!Stitcher::record_stream(data, stream)) inner_->recordStream(data, stream);
+  }
+  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool,
+                           std::function<bool(cudaStream_t)> filter) override {
+    inner_->beginAllocateToPool(device, pool, std::move(filter));
+    if (CudaRoom* room = room_of(device)) room->pool_opened();
+  }
+  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
+    inner_->endAllocateToPool(device, pool);
+    if (CudaRoom* room = room_of(device)) room->pool_closed();
+  }
+  caching::ShareableHandle shareIpcHandle(void* data) override {
+    for (CudaRoom* room : rooms_) {
+      TORCH_CHECK(room == nullptr || !room->stitcher().contains(data),
+                  "twinmem put this tensor's memory together from scattered pages, so another "
+                  "process cannot open it. Send a copy on the CPU, or set "
+                  "PYTORCH_ALLOC_CONF=expandable_segments:False");
+    }
+    return inner_->shareIpcHandle(data);
+  }
+  void enablePeerAccess(DeviceIndex device, DeviceIndex peer) override {
+    inner_->enablePeerAccess(device, peer);
+    if (CudaRoom* room = room_of(peer)) room->stitcher().copy_access();
   }
 
   // The rest only forwards.
@@ -55,10 +88,6 @@ class GaugedAllocator final : public caching::CUDAAllocator {
     inner_->copy_data(to, from, bytes);
   }
   bool initialized() override { return inner_->initialized(); }
-  void emptyCache(MempoolId_t pool) override { inner_->emptyCache(pool); }
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
-    return inner_->getDeviceStats(device);
-  }
   void resetAccumulatedStats(DeviceIndex device) override { inner_->resetAccumulatedStats(device); }
   void resetPeakStats(DeviceIndex device) override { inner_->resetPeakStats(device); }
   std::pair<std::size_t, std::size_t> getMemoryInfo(DeviceIndex device) override {
@@ -83,19 +112,8 @@ class GaugedAllocator final : public caching::CUDAAllocator {
   void* getBaseAllocation(void* data, std::size_t* bytes) override {
     return inner_->getBaseAllocation(data, bytes);
   }
-  using CUDAAllocator::recordStream;
-  void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
-    inner_->recordStream(data, stream);
-  }
   caching::SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
     return inner_->snapshot(pool, with_traces);
-  }
-  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool,
-                           std::function<bool(cudaStream_t)> filter) override {
-    inner_->beginAllocateToPool(device, pool, std::move(filter));
-  }
-  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
-    inner_->endAllocateToPool(device, pool);
   }
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
     inner_->releasePool(device, pool);
@@ -116,9 +134,6 @@ class GaugedAllocator final : public caching::CUDAAllocator {
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool,
                                 const std::unordered_set<void*>& expected) override {
     return inner_->checkPoolLiveAllocations(device, pool, expected);
-  }
-  caching::ShareableHandle shareIpcHandle(void* data) override {
-    return inner_->shareIpcHandle(data);
   }
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
     return inner_->getIpcDevPtr(std::move(handle));
@@ -141,9 +156,6 @@ class GaugedAllocator final : public caching::CUDAAllocator {
   }
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
     inner_->attachAllocatorTraceTracker(std::move(tracker));
-  }
-  void enablePeerAccess(DeviceIndex device, DeviceIndex peer) override {
-    inner_->enablePeerAccess(device, peer);
   }
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device,
                           std::size_t bytes, cudaStream_t stream, bool peer_enabled) override {
@@ -202,45 +214,27 @@ class GaugedAllocator final : public caching::CUDAAllocator {
     c10::SetAllocator(c10::kCUDA, this);
   }
 
+  [[nodiscard]] CudaRoom* room_of(DeviceIndex device) const {
+    return device < 0 ? nullptr : rooms_.at(device).load();
+  }
+
   template <typename Allocate>
-  std::invoke_result_t<Allocate> gauged(std::size_t size, Allocate allocate) {
-    const DeviceIndex device = c10::cuda::current_device();
-    Listener& own = listener(device);
-    Gauge* gauge = own.gauge;
-    if (gauge == nullptr || !gauge->watched() || size == 0) return allocate();
-    const auto bytes = static_cast<std::int64_t>(size);
-    const auto measure = [&] {
-      return own.allocated_bytes = inner_->getDeviceStats(device).allocated_bytes[0].current;
-    };
-    if (bytes > own.threshold_bytes - own.allocated_bytes) {
-      const std::int64_t excess = bytes - (own.threshold_bytes - measure());
-      if (excess > 0) gauge->reclaim(excess);
-    }
-    for (std::int64_t wanted = std::max(bytes, kLeastReclaimBytes);; wanted += wanted / 2) {
-      try {
-        auto result = allocate();
-        gauge->report(measure());
-        return result;
-      } catch (const c10::OutOfMemoryError&) {
-        if (!gauge->reclaim(wanted)) throw;
-      }
-    }
+  void* raw(std::size_t bytes, Allocate allocate) {
+    CudaRoom* room = room_of(c10::cuda::current_device());
+    if (room == nullptr) return allocate();
+    void* data = nullptr;
+    room->with_room(static_cast<std::int64_t>(bytes), [&] { data = allocate(); });
+    return data;
   }
 
   CUDAAllocator* inner_ = nullptr;
-  std::array<Listener, std::numeric_limits<DeviceIndex>::max()> listeners_;
+  std::array<std::atomic<CudaRoom*>, std::numeric_limits<DeviceIndex>::max() + 1> rooms_{};
 };
 
 }  // namespace
 
-void attach_cuda_gauge(int device, std::shared_ptr<Gauge> gauge) {
-  Listener& listener = GaugedAllocator::get().listener(device);
-  listener.owner = std::move(gauge);
-  listener.gauge = listener.owner.get();
-}
-
-void set_cuda_reclaim_threshold(int device, std::int64_t bytes) {
-  GaugedAllocator::get().listener(device).threshold_bytes = bytes;
+CudaRoom& attach_cuda_room(int device, std::shared_ptr<Gauge> gauge) {
+  return GaugedAllocator::get().attach(device, std::move(gauge));
 }
 
 }  // namespace twinmem::detail

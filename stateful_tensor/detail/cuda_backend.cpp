@@ -23,16 +23,15 @@ using c10::cuda::CUDAGuard;
 
 /// The share of the cap left for fragmentation at first. It suits a model that does not move.
 constexpr double kFirstSlack = 0.04;
-/// When activations take over the room of model data, the allocator has to flush its cache and
-/// remap, however much slack there is. Each further flush in a steady iteration costs more than the
-/// copies that a step more of slack brings.
-constexpr std::int64_t kUnavoidableFlushes = 2;
+/// Strain counts flushes of the allocator's cache, and what costs as much. Above this much in a
+/// steady iteration, it costs more than the copies that a step more of slack brings.
+constexpr std::int64_t kBearableStrain = 2;
 constexpr double kSlackStep = 0.01;
 constexpr std::int64_t kMostStepsAtOnce = 3;
-/// Each new plan flushes a few times while its tensors find their places, so past the usual slack
-/// it takes many flushes to add more.
+/// Each new plan strains a little while its tensors find their places, so past the usual slack it
+/// takes much strain to add more.
 constexpr double kUsualSlack = 0.1;
-constexpr std::int64_t kManyFlushes = 10;
+constexpr std::int64_t kMuchStrain = 10;
 constexpr double kMostSlack = 0.2;
 /// The allocator maps memory in pieces of up to 20 MiB, whatever the cap.
 constexpr std::int64_t kLeastSlackBytes = std::int64_t{24} << 20;
@@ -59,8 +58,8 @@ void prefer_expandable_segments() {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(int index) : index_(static_cast<c10::DeviceIndex>(index)) {
-    attach_cuda_gauge(index, gauge_);
+  explicit CudaBackend(int index)
+      : index_(static_cast<c10::DeviceIndex>(index)), room_(attach_cuda_room(index, gauge_)) {
     prefer_expandable_segments();
     const CUDAGuard guard(index_);
     std::size_t free = 0;
@@ -98,18 +97,17 @@ class CudaBackend final : public Backend {
   std::int64_t measure_slack_bytes(bool steady) override {
     const auto stats = caching::getDeviceStats(index_);
     const std::int64_t cap = cap_bytes();
-    const std::int64_t flushes =
-        stats.num_alloc_retries - std::exchange(retries_, stats.num_alloc_retries);
+    const std::int64_t strain = room_.take_strain();
     const bool new_cap = std::exchange(measured_cap_bytes_, cap) != cap;
     if (new_cap) slack_ = kFirstSlack;
-    const double most = flushes >= kManyFlushes ? kMostSlack : kUsualSlack;
-    if (steady && !new_cap && flushes > kUnavoidableFlushes && slack_ < most) {
-      const std::int64_t steps = std::min(flushes - kUnavoidableFlushes, kMostStepsAtOnce);
+    const double most = strain >= kMuchStrain ? kMostSlack : kUsualSlack;
+    if (steady && !new_cap && strain > kBearableStrain && slack_ < most) {
+      const std::int64_t steps = std::min(strain - kBearableStrain, kMostStepsAtOnce);
       slack_ = std::min(slack_ + static_cast<double>(steps) * kSlackStep, most);
-      log(LogLevel::Debug, "the allocator flushed its cache; the slack is now ", slack_,
+      log(LogLevel::Info, "the free memory was fragmented; the slack is now ", slack_,
           " of the cap");
     }
-    if (new_cap || flushes > 0) {
+    if (new_cap || strain > 0) {
       // The context and other processes take a part of the card.
       const CUDAGuard guard(index_);
       std::size_t free = 0;
@@ -120,7 +118,7 @@ class CudaBackend final : public Backend {
     }
     const auto share = static_cast<std::int64_t>(slack_ * static_cast<double>(usable_bytes_));
     const std::int64_t slack = std::max(share, std::min(kLeastSlackBytes, usable_bytes_ / 10));
-    set_cuda_reclaim_threshold(index_, usable_bytes_ - slack / 2);
+    room_.set_limits(usable_bytes_, usable_bytes_ - slack / 2);
     return cap - usable_bytes_ + slack;
   }
 
@@ -252,13 +250,13 @@ class CudaBackend final : public Backend {
   }
 
   c10::DeviceIndex index_;
+  CudaRoom& room_;
   std::int64_t total_bytes_ = 0;
   std::array<cudaStream_t, kStreamCount> streams_{};
   Event handover_ = nullptr;
   std::int64_t asked_cap_bytes_ = 0;
   std::int64_t measured_cap_bytes_ = 0;
   std::int64_t usable_bytes_ = 0;
-  std::int64_t retries_ = 0;
   double slack_ = kFirstSlack;
 };
 

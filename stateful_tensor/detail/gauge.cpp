@@ -40,6 +40,13 @@ bool Gauge::reclaim(std::int64_t bytes) {
   return freed > 0;
 }
 
+bool Gauge::prefetching() const {
+  if (in_forked_child()) return false;
+  const Lock lock;
+  return std::any_of(reclaimers_.begin(), reclaimers_.end(),
+                     [](const Reclaimer* reclaimer) { return reclaimer->prefetching(); });
+}
+
 std::int64_t Gauge::reclaimable_bytes(const Reclaimer* except) const {
   std::int64_t bytes = 0;
   for (const Reclaimer* reclaimer : reclaimers_) {

@@ -15,6 +15,7 @@ class Reclaimer {
   [[nodiscard]] virtual std::int64_t reclaimable_bytes() const = 0;
   /// Tries to free `bytes`, and returns how much it freed.
   virtual std::int64_t reclaim(std::int64_t bytes) = 0;
+  [[nodiscard]] virtual bool prefetching() const = 0;
 };
 
 /// Stands between a device's allocator and the managers: it hears of every allocation, and is asked
@@ -45,6 +46,8 @@ class Gauge {
   void report(std::int64_t allocated_bytes);
   /// Returns whether anything was freed.
   bool reclaim(std::int64_t bytes);
+  /// Whether this thread allocates for a prefetch, which had better fail than cost time.
+  [[nodiscard]] bool prefetching() const;
 
   // These need the Lock.
   void add(Reclaimer* reclaimer) { reclaimers_.push_back(reclaimer); }
