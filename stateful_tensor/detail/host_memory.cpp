@@ -1,11 +1,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <optional>
 #include <sstream>
 #include <string>
 
+#include <twinmem/stateful_tensor/detail/cgroups.h>
 #include <twinmem/stateful_tensor/detail/host_memory.h>
 
 namespace twinmem::detail {
@@ -25,27 +27,28 @@ std::optional<std::int64_t> read_number(const fs::path& path, const std::string&
   return std::nullopt;
 }
 
+/// What the two versions of cgroups call a group's figures.
 struct CgroupFiles {
-  const char* mount;
   const char* limit;
   const char* usage;
   /// Prefix of the page cache's entries in memory.stat. The kernel gives that cache up on demand.
   const char* prefix;
 };
+constexpr std::array<CgroupFiles, 2> kCgroupVersions = {
+    {{"memory.limit_in_bytes", "memory.usage_in_bytes", "total_"},
+     {"memory.max", "memory.current", ""}}};
 
-std::int64_t left_in_cgroups(const fs::path& root, const CgroupFiles& files, fs::path group,
-                             std::int64_t least) {
-  for (group = group.relative_path();; group = group.parent_path()) {
-    const fs::path folder = root / files.mount / group;
-    if (const auto limit = read_number(folder / files.limit)) {
-      std::int64_t used = read_number(folder / files.usage).value_or(0);
-      for (const char* cache : {"inactive_file", "active_file"}) {
-        used -= read_number(folder / "memory.stat", files.prefix + std::string(cache)).value_or(0);
-      }
-      least = std::min(least, *limit - std::max<std::int64_t>(used, 0));
+std::optional<std::int64_t> left_in_cgroup(const fs::path& folder) {
+  for (const CgroupFiles& files : kCgroupVersions) {
+    const auto limit = read_number(folder / files.limit);
+    if (!limit) continue;
+    std::int64_t used = read_number(folder / files.usage).value_or(0);
+    for (const char* cache : {"inactive_file", "active_file"}) {
+      used -= read_number(folder / "memory.stat", files.prefix + std::string(cache)).value_or(0);
     }
-    if (group.empty()) return least;
+    return *limit - std::max<std::int64_t>(used, 0);
   }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -57,17 +60,8 @@ std::int64_t physical_host_bytes() {
 std::int64_t available_host_bytes(const fs::path& root) {
   const auto kib = read_number(root / "proc/meminfo", "MemAvailable:");
   std::int64_t least = kib ? *kib * 1024 : physical_host_bytes();
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    if (line.starts_with("0::")) {
-      least = left_in_cgroups(root, {"sys/fs/cgroup", "memory.max", "memory.current", ""},
-                              line.substr(3), least);
-    } else if (const auto at = line.find(":memory:"); at != std::string::npos) {
-      least = left_in_cgroups(
-          root,
-          {"sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"},
-          line.substr(at + 8), least);
-    }
+  for (const fs::path& folder : cgroup_folders("memory", root)) {
+    least = std::min(least, left_in_cgroup(folder).value_or(least));
   }
   return std::max<std::int64_t>(least, 0);
 }

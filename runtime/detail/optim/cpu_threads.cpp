@@ -3,49 +3,32 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
-#include <string>
 #include <thread>
 
 #include <absl/strings/numbers.h>
 
 #include <twinmem/runtime/detail/optim/cpu_threads.h>
+#include <twinmem/stateful_tensor/detail/cgroups.h>
 
 namespace twinmem::detail {
-namespace {
 
 namespace fs = std::filesystem;
-
-/// Lowers `cores` to the quota of `group` and of each group above it.
-int within_quotas(const fs::path& mount, fs::path group, int cores) {
-  for (group = group.relative_path();; group = group.parent_path()) {
-    std::int64_t quota = 0;
-    std::int64_t period = 0;
-    // Without a quota, the first version of cgroups says -1 and the second "max".
-    if (!(std::ifstream(mount / group / "cpu.max") >> quota >> period)) {
-      std::ifstream(mount / group / "cpu.cfs_quota_us") >> quota;
-      std::ifstream(mount / group / "cpu.cfs_period_us") >> period;
-    }
-    if (quota > 0 && period > 0)
-      cores = static_cast<int>(std::clamp<std::int64_t>(quota / period, 1, cores));
-    if (group.empty()) return cores;
-  }
-}
-
-}  // namespace
 
 int usable_core_count(const fs::path& root) {
   cpu_set_t allowed;
   int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                   ? CPU_COUNT(&allowed)
                   : std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const fs::path group = line.substr(line.find(':', line.find(':') + 1) + 1);
-    if (line.starts_with("0::")) {
-      cores = within_quotas(root / "sys/fs/cgroup", group, cores);
-    } else if (line.find(":cpu,") != std::string::npos || line.find(":cpu:") != std::string::npos) {
-      cores = within_quotas(root / "sys/fs/cgroup/cpu", group, cores);
+  for (const fs::path& folder : cgroup_folders("cpu", root)) {
+    std::int64_t quota = 0;
+    std::int64_t period = 0;
+    // Without a quota, the first version of cgroups says -1 and the second "max".
+    if (!(std::ifstream(folder / "cpu.max") >> quota >> period)) {
+      std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+      std::ifstream(folder / "cpu.cfs_period_us") >> period;
     }
+    if (quota > 0 && period > 0)
+      cores = static_cast<int>(std::clamp<std::int64_t>(quota / period, 1, cores));
   }
   return cores;
 }

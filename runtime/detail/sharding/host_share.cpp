@@ -6,6 +6,7 @@
 #include <fstream>
 #include <sstream>
 
+#include <twinmem/runtime/detail/optim/cpu_threads.h>
 #include <twinmem/runtime/detail/sharding/host_share.h>
 #include <twinmem/stateful_tensor/detail/fail.h>
 #include <twinmem/stateful_tensor/detail/host_arena.h>
@@ -53,7 +54,7 @@ HostShare share_host(Group& group, std::int64_t freed_bytes) {
     room_bytes = std::min(room_bytes, other_room_bytes);
   }
   share.host_limit_bytes = (room_bytes + all_freed_bytes) / std::max(share.ranks_on_host, 1);
-  share.threads = std::max(CPU_COUNT(&cores) / std::max(ranks_on_cores, 1), 1);
+  share.threads = std::max(usable_core_count() / std::max(ranks_on_cores, 1), 1);
   return share;
 }
 
