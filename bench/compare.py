@@ -14,7 +14,7 @@ from train import Workload, measure
 WORKLOADS = {
     "3B-8K": (
         Workload("3B", 24),
-        ["resident", "twinmem", "reflow", "zero2", "zero3:0.8", "fsdp2", "gemini"],
+        ["resident", "twinmem", "reflow", "reflow:1", "zero2", "zero3:0.8", "fsdp2", "gemini"],
     ),
     "3B-32K": (Workload("3B", 24, micro_batches=4), ["resident", "twinmem"]),
     "7B-16K": (Workload("7B", 78, tokens=16384), ["twinmem", "zero3:0.55", "reflow"]),

@@ -215,8 +215,16 @@ def _zero(stage: int, cpu_ratio: str = "1") -> Result:
     return settings
 
 
+def _reflow(main_cores: str = "3") -> Result:
+    """The cores that are not kept for the main thread do the updates. Three is the default."""
+    return _zero(3) | {"reflow": {"main_thread_cores": int(main_cores)}}
+
+
 Factory = Callable[[nn.Module, int | None, int], Contender]
-NAMES = "compute, resident, twinmem[:CPU_SHARE], gemini, fsdp2, zero2, zero3[:CPU_RATIO], reflow"
+NAMES = (
+    "compute, resident, twinmem[:CPU_SHARE], gemini, fsdp2, zero2, zero3[:CPU_RATIO], "
+    "reflow[:MAIN_CORES]"
+)
 
 
 def by_name(name: str) -> Factory:
@@ -231,7 +239,7 @@ def by_name(name: str) -> Factory:
         "fsdp2": lambda: fsdp2,
         "zero2": lambda: functools.partial(deepspeed, zero=_zero(2)),
         "zero3": lambda: functools.partial(deepspeed, zero=_zero(3, *option)),
-        "reflow": lambda: functools.partial(deepspeed, zero=_zero(3) | {"reflow": {}}),
+        "reflow": lambda: functools.partial(deepspeed, zero=_reflow(*option)),
     }
     if system not in factories:
         raise ValueError(f"{name} is none of {NAMES}")

@@ -18,7 +18,7 @@ python=${PYTHON:-.venv/bin/python}
 export TWINMEM_TEST_DEVICE=${TWINMEM_TEST_DEVICE:-cuda} OMP_NUM_THREADS=1
 read -ra selection <<<"${TESTS:-tests/python}"
 sanitized=(tests/python/test_{scenarios,habits,models,trainers,loading,checkpoints,recovery}.py
-  tests/python/test_{adam_deferred,fragmentation}.py)
+  tests/python/test_{other_optimizers,adam_deferred,fragmentation}.py)
 [ -z "${TESTS:-}" ] || sanitized=("${selection[@]}")
 pytest=("$python" -m pytest -q --tb=short -m "not download" -n "${JOBS:-8}" --dist worksteal)
 # For host backtraces the sanitizer holds on to Python's frames, and so to the tensors in them.

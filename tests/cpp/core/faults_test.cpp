@@ -167,6 +167,21 @@ TEST_CASE("the race checker notices any one wait that is left out") {
   CHECK(count == 12);
 }
 
+TEST_CASE("prefetches that find no memory are made at the next adjustment") {
+  const Device device("emulated");
+  const auto policy = std::make_shared<Scripted>();
+  StatefulTensorManager manager(device, policy);
+  const auto tensors = registered_zeros(manager, 3, kBytes);
+  use(manager, *tensors[0]);
+  policy->next.fetch = {1, 2};
+  emulated(device).inject_fault(Fault::Allocate, 1, true);
+  use(manager, *tensors[0]);
+  REQUIRE(mend(device));
+  CHECK(resident(tensors) == "0");
+  use(manager, *tensors[0]);
+  CHECK(resident(tensors) == "012");
+}
+
 TEST_CASE("the race checker notices the CPU reading a copy that it did not wait for") {
   const Device device("emulated");
   const detail::Lock lock;
