@@ -46,6 +46,12 @@ cudaEvent_t as_cuda(Event event) {
   return static_cast<cudaEvent_t>(event);
 }
 
+bool pageable(const void* data) {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, data), "cudaPointerGetAttributes");
+  return attributes.type == cudaMemoryTypeUnregistered;
+}
+
 /// Model data and activations take turns in the same memory. With fixed segments, one small block
 /// keeps a whole segment from being reused, so eviction would not make room.
 void prefer_expandable_segments() {
@@ -156,6 +162,7 @@ class CudaBackend final : public Backend {
     if (cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped) !=
         cudaSuccess) {
       std::ignore = cudaGetLastError();
+      pinning_failed_ = true;
       return false;
     }
     void* seen_by_device = nullptr;
@@ -169,6 +176,7 @@ class CudaBackend final : public Backend {
   }
 
   void unpin(void* data, std::int64_t /*bytes*/) override {
+    const CUDAGuard guard(index_);
     check(cudaHostUnregister(data), "cudaHostUnregister");
   }
 
@@ -217,6 +225,10 @@ class CudaBackend final : public Backend {
   void copy(Stream on, void* to, const void* from, std::int64_t bytes) override {
     const CUDAGuard guard(index_);
     const auto kind = on == Stream::ToDevice ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
+    // CUDA may read pageable memory at once, ahead of what the stream still waits for.
+    if (pinning_failed_ && on == Stream::ToDevice && pageable(from)) {
+      check(cudaStreamSynchronize(stream(on)), "cudaStreamSynchronize");
+    }
     check(cudaMemcpyAsync(to, from, bytes, kind, stream(on)), "cudaMemcpyAsync");
   }
 
@@ -258,6 +270,7 @@ class CudaBackend final : public Backend {
   std::int64_t measured_cap_bytes_ = 0;
   std::int64_t usable_bytes_ = 0;
   double slack_ = kFirstSlack;
+  bool pinning_failed_ = false;
 };
 
 }  // namespace

@@ -27,6 +27,7 @@ Function* find(const char* name) {
   return reinterpret_cast<Function*>(found);
 }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member by that name.
 #define TWINMEM_DRIVER_CALL(name) decltype(&::name) name = find<decltype(::name)>(#name)
 struct Driver {
   TWINMEM_DRIVER_CALL(cuMemAddressFree);

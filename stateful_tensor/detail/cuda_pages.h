@@ -17,7 +17,7 @@ struct Page {
 std::vector<Page> whole_pages(const void* data, std::size_t bytes);
 
 /// Maps pages a second time, side by side. It keeps them alive, and must outlive all work on it.
-/// Neither mapping nor unmapping waits for the GPU.
+/// CUDA allows mapping and unmapping to wait for the GPU, but in driver 580 they do not.
 class PageView {
  public:
   /// Throws DeviceError.

@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+
 #include <twinmem/stateful_tensor/detail/cuda_room.h>
 
 namespace twinmem::detail {
@@ -76,6 +78,13 @@ bool CudaRoom::finish_flush(const Stats& now) {
   return let_go_of_pages();
 }
 
+/// A graph's capture cannot wait for copies, and a prefetch is not worth an eviction.
+bool CudaRoom::reclaim(std::int64_t bytes) {
+  const bool capturing = open_pools_ > 0 && c10::cuda::currentStreamCaptureStatusMayInitCtx() !=
+                                                c10::cuda::CaptureStatus::None;
+  return !capturing && !gauge_->prefetching() && gauge_->reclaim(bytes);
+}
+
 c10::DataPtr CudaRoom::allocate(std::int64_t bytes) {
   c10::DataPtr data;
   with_room(bytes, [&] {
@@ -90,7 +99,7 @@ void CudaRoom::with_room(std::int64_t bytes, absl::FunctionRef<void()> attempt) 
   if (!gauge_->watched() || bytes <= 0) return attempt();
   if (bytes > threshold_bytes_ - allocated_bytes_) {
     const std::int64_t excess = bytes - (threshold_bytes_ - measure());
-    if (excess > 0) gauge_->reclaim(excess);
+    if (excess > 0) reclaim(excess);
   }
   for (std::int64_t wanted = std::max(bytes, kLeastReclaimBytes);; wanted += wanted / 2) {
     try {
@@ -98,7 +107,7 @@ void CudaRoom::with_room(std::int64_t bytes, absl::FunctionRef<void()> attempt) 
       gauge_->report(measure());
       return;
     } catch (const c10::OutOfMemoryError&) {
-      if (!finish_flush(stats()) && !gauge_->reclaim(wanted)) throw;
+      if (!finish_flush(stats()) && !reclaim(wanted)) throw;
     }
   }
 }
@@ -124,7 +133,7 @@ c10::DataPtr CudaRoom::without_flush(std::int64_t bytes) {
     TORCH_CHECK_WITH(OutOfMemoryError, !prefetch, "too few pages are free");
     if (round == 0) strain_ += kStitchesPerFlush;
     if (round == kMostReclaimRounds ||
-        !gauge_->reclaim(std::max(missing_bytes, kLeastReclaimBytes << round))) {
+        !reclaim(std::max(missing_bytes, kLeastReclaimBytes << round))) {
       let_go_of_pages();
       break;
     }

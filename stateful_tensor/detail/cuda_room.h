@@ -44,6 +44,7 @@ class CudaRoom {
  private:
   std::int64_t measure();
   bool finish_flush(const Stats& now);
+  bool reclaim(std::int64_t bytes);
   c10::DataPtr without_flush(std::int64_t bytes);
 
   Stitcher::Allocator& allocator_;

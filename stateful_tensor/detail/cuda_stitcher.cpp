@@ -116,13 +116,17 @@ c10::DataPtr Stitcher::stitch(std::int64_t bytes, const std::vector<std::int64_t
   made->excess_bytes = -bytes;
   made->streams = {c10::cuda::getCurrentCUDAStream(device_)};
   std::vector<Page> pages;
+  // Held until the end, or the allocator would give them again.
+  std::vector<c10::DataPtr> barren;
   std::int64_t missing = bytes;
   for (auto source = sources.begin(); source != sources.end() && missing > 0; ++source) {
     const std::int64_t enough = ((missing + page_bytes() - 1) / page_bytes() + 1) * page_bytes();
     const std::int64_t size = std::min(*source, enough);
-    made->pieces.push_back(allocator_.allocate(size));
-    made->excess_bytes += size;
-    for (const Page& page : whole_pages(made->pieces.back().get(), size)) {
+    c10::DataPtr piece = allocator_.allocate(size);
+    const std::vector<Page> found = whole_pages(piece.get(), size);
+    (found.empty() ? barren : made->pieces).push_back(std::move(piece));
+    if (!found.empty()) made->excess_bytes += size;
+    for (const Page& page : found) {
       if (missing <= 0) break;
       pages.push_back(page);
       missing -= static_cast<std::int64_t>(page.bytes);

@@ -38,13 +38,14 @@ def is_mapped(address):
 
 
 @pytest.fixture
-def walls(device):
+def walls(device, request):
     """Fills the limit with walls and holes in turn, on a stream whose cache starts empty."""
+    hole, count = getattr(request, "param", (HOLE, HOLES))
     gc.collect()
     torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved() + 2 * HOLES * HOLE + 60 * MIB
+    limit = torch.cuda.memory_reserved() + 2 * count * hole + 60 * MIB
     with torch.cuda.Stream(), twinmem.manage(nn.Linear(4, 4), device=device, memory_limit=limit):
-        tensors = [filled(HOLE, index // 2) for index in range(2 * HOLES)]
+        tensors = [filled(hole, index // 2) for index in range(2 * count)]
         del tensors[::2]
         torch.cuda.reset_peak_memory_stats()
         yield tensors
@@ -64,6 +65,17 @@ def test_it_needs_no_flush(walls):
         assert holds(beside, 99)
         del large, beside
     assert (flushes(), torch.cuda.memory_allocated()) == (before, allocated)
+
+
+@pytest.mark.parametrize("walls", [(22 * MIB, 40)], indirect=True)
+def test_holes_that_hold_no_whole_page_stay_free(walls):
+    def taken():
+        return torch.cuda.memory_stats()["allocated_bytes.large_pool.current"]
+
+    before = taken()
+    three_pages = filled(60 * MIB, -1)
+    assert taken() - before <= 3 * 22 * MIB
+    assert holds(three_pages, -1)
 
 
 def test_work_in_flight_outlives_the_tensor(walls):
@@ -111,3 +123,19 @@ def test_more_than_the_holes_hold_is_out_of_memory(walls):
 def test_sharing_it_with_another_process_names_the_way_out(walls):
     with pytest.raises(RuntimeError, match="Send a copy on the CPU"):
         filled(LARGE, 1).untyped_storage()._share_cuda_()
+
+
+def test_capturing_a_graph_beside_a_full_runtime_evicts_nothing(device):
+    gc.collect()
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 512 * MIB
+    model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(16)))
+    with twinmem.manage(model, device=device, memory_limit=limit) as rt, torch.no_grad():
+        model(torch.ones(1, 2048, device=TORCH_DEVICE))
+        held = rt.model_bytes()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            filled(MIB, 1)
+            with pytest.raises(torch.OutOfMemoryError):
+                filled(400 * MIB, 1)
+        assert rt.model_bytes() == held == 256 * MIB
+        assert holds(filled(400 * MIB, 1), 1)
