@@ -173,6 +173,7 @@ Plan PlanMaker::timed(const std::vector<bool>& kept, double write_back_share) co
                              .gap = i,
                              .from = gap.from,
                              .to = gap.to,
+                             .write_at = gap.from,
                              .dirty = dirty[i],
                              .dies = gap.dies});
     const int copies = (dirty[i] ? 1 : 0) + (gap.dies ? 0 : 1);

@@ -8,6 +8,7 @@
 
 #include <twinmem/placement/detail/lower_bound.h>
 #include <twinmem/placement/detail/plan_maker.h>
+#include <twinmem/placement/detail/postponing.h>
 #include <twinmem/placement/detail/schedule.h>
 
 namespace twinmem::detail {
@@ -48,6 +49,10 @@ Pace pace_of(const Trace& trace, const Gaps& gaps) {
   return pace;
 }
 
+bool stalls(double step_seconds, const Pace& pace) {
+  return step_seconds > std::accumulate(pace.seconds.begin(), pace.seconds.end(), 0.0) * (1 + 1e-9);
+}
+
 class Search {
  public:
   Search(const PlanMaker& maker, const Pace& pace, std::int64_t tries, std::int64_t bound_bytes,
@@ -56,8 +61,7 @@ class Search {
         pace_(pace),
         tries_(tries),
         bound_bytes_(bound_bytes),
-        room_bytes_(room_bytes),
-        compute_seconds_(std::accumulate(pace.seconds.begin(), pace.seconds.end(), 0.0)) {}
+        room_bytes_(room_bytes) {}
 
   Plan run() {
     for (const Ranking& ranking : kRankings) {
@@ -110,7 +114,7 @@ class Search {
     std::int64_t lean = 0;
     std::int64_t lavish = 0;
     std::int64_t headroom = std::max<std::int64_t>(maker_.typical_group_bytes() / 2, 1);
-    for (int i = 0; i < kMostDoublings && !spent() && !stall_free(last) && allowed(last);
+    for (int i = 0; i < kMostDoublings && !spent() && stalls(last.seconds, pace_) && allowed(last);
          ++i, headroom *= 2) {
       last = attempt({ranking, headroom});
       if (lavish == 0) (excess_bytes(last) > 0 ? lavish : lean) = headroom;
@@ -131,14 +135,11 @@ class Search {
   [[nodiscard]] bool allowed(const Outcome& outcome) const {
     return excess_bytes(outcome) <= kMostExcessOfRoom * static_cast<double>(room_bytes_);
   }
-  [[nodiscard]] bool stall_free(const Outcome& outcome) const {
-    return outcome.seconds <= compute_seconds_ * (1 + 1e-9);
-  }
   [[nodiscard]] bool near_bound(std::int64_t bytes) const {
     return static_cast<double>(bytes) <= kLeanOverBound * static_cast<double>(bound_bytes_);
   }
   [[nodiscard]] bool perfect(const Outcome& outcome) const {
-    return stall_free(outcome) && near_bound(outcome.moved_bytes);
+    return !stalls(outcome.seconds, pace_) && near_bound(outcome.moved_bytes);
   }
 
   [[nodiscard]] double cost(const Outcome& outcome) const {
@@ -158,7 +159,6 @@ class Search {
   std::int64_t tries_;
   std::int64_t bound_bytes_;
   std::int64_t room_bytes_;
-  double compute_seconds_;
   std::vector<PlanMaker::Order> orders_;
   std::vector<Outcome> outcomes_;
   std::int64_t least_bytes_ = kNever;
@@ -191,7 +191,12 @@ Schedule make_schedule(const Trace& trace, const Gaps& gaps,
                   : Search(maker, pace, tries, least_move_volume(gaps, free),
                            *std::max_element(room_bytes.begin(), room_bytes.end()))
                         .run();
+  // The margins start fetches long before the link has to.
+  const std::vector<std::int64_t> fetches = count_fetches(plan.absences, periods);
   add_margins(plan.absences, plan.room_bytes);
+  if (!trace.period_seconds.empty() && stalls(plan.seconds, pace)) {
+    postpone_write_backs(plan.absences, fetches, pace);
+  }
 
   const std::vector<std::int64_t> spare = spare_bytes(plan.absences, plan.room_bytes);
   for (std::int32_t period = 0; period < periods; ++period) {
@@ -204,7 +209,7 @@ Schedule make_schedule(const Trace& trace, const Gaps& gaps,
     schedule.plans.push_back({gap.to, std::max(gap.from, gap.to - 1)});
   for (const Absence& absence : plan.absences) {
     if (absence.drop_at < absence.fetch_at)
-      schedule.plans[absence.gap] = {absence.drop_at, absence.fetch_at};
+      schedule.plans[absence.gap] = {absence.drop_at, absence.fetch_at, absence.write_at};
   }
   return schedule;
 }

@@ -12,6 +12,8 @@ namespace twinmem::detail {
 struct GapPlan {
   std::int32_t drop_at = 0;
   std::int32_t fetch_at = 0;
+  /// When it is written back, if it leaves dirty.
+  std::int32_t write_at = 0;
 
   /// It stays. Should it be missing after all, it is fetched at `fetch_at`.
   [[nodiscard]] bool kept() const { return drop_at >= fetch_at; }

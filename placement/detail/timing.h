@@ -13,7 +13,9 @@ struct Absence {
   std::int32_t gap = 0;
   std::int32_t from = 0;
   std::int32_t to = 0;
-  /// The tensor holds no device memory in [drop_at, fetch_at). Its write-back is ordered at `from`.
+  /// When its write-back is ordered. That is `from`, unless it was postponed.
+  std::int32_t write_at = 0;
+  /// The tensor holds no device memory in [drop_at, fetch_at).
   std::int32_t drop_at = 0;
   std::int32_t fetch_at = 0;
   bool dirty = false;

@@ -166,13 +166,24 @@ class Auto::Follower {
         visit(within(at), Action{gap.id, Move::Fetch});
       }
     }
-    // Write-backs go in the order of their drops.
+    // Write-backs go in the order of their drops, so the postponed ones come first.
+    std::vector<std::size_t> postponed;
+    for (std::size_t i = 0; i < schedule_.plans.size(); ++i) {
+      if (schedule_.plans[i].write_at > gaps_->gaps[i].from) postponed.push_back(i);
+    }
+    std::stable_sort(postponed.begin(), postponed.end(), [&](std::size_t a, std::size_t b) {
+      return schedule_.plans[a].drop_at - schedule_.plans[a].write_at <
+             schedule_.plans[b].drop_at - schedule_.plans[b].write_at;
+    });
+    for (const std::size_t i : postponed) {
+      visit(within(schedule_.plans[i].write_at), Action{gaps_->gaps[i].id, Move::WriteBack});
+    }
     for (const bool at_once : {true, false}) {
       for (std::size_t i = 0; i < schedule_.plans.size(); ++i) {
         const Gap& gap = gaps_->gaps[i];
         const GapPlan& plan = schedule_.plans[i];
         if (plan.kept() || (plan.drop_at == gap.from) != at_once) continue;
-        if (!at_once) visit(gap.from, Action{gap.id, Move::WriteBack});
+        if (!at_once && plan.write_at == gap.from) visit(gap.from, Action{gap.id, Move::WriteBack});
         visit(within(plan.drop_at), Action{gap.id, Move::Drop});
       }
     }

@@ -114,6 +114,25 @@ TEST_CASE("auto is near the floor for deferred updates") {
   CHECK(result.move_volume <= lower_bound_bytes(*trace, {.memory_limit = limit}) * 115 / 100);
 }
 
+TEST_CASE("write-backs that can wait leave the link to the fetches of the first forward") {
+  const auto written_beside_fetches = [](int passes) {
+    const auto trace = std::make_shared<Trace>(*deferred_training(llama_3b(), passes));
+    // Fast enough to keep up with whatever is ordered.
+    trace->d2h_bytes_per_second *= 2;
+    const Timeline timeline =
+        replay(trace, "auto", {.memory_limit = 24 * kGiB, .timeline = true}).timeline;
+    const double last_stall = timeline.stalls.back().end_seconds;
+    CHECK(last_stall < 0.4);
+    std::int64_t bytes = 0;
+    for (const Timeline::Span& copy : timeline.write_backs) {
+      if (copy.start_seconds < last_stall) bytes += trace->tensors[copy.id].bytes;
+    }
+    return bytes;
+  };
+  // With several passes, gradients push out gigabytes more of state, but not before the first loss.
+  CHECK(written_beside_fetches(4) <= written_beside_fetches(1) + kGiB);
+}
+
 TEST_CASE("auto stays near the floor when the traced times are wrong or missing") {
   const auto trace = deferred_training(llama_3b(), 1);
   Trace wrong = *trace;
