@@ -113,8 +113,9 @@ def managed(
         # A step's updates run in the next iteration, so a plan is two steady iterations old.
         recent = runtime.history[-2:]
         streams = recent[-1].h2d_bytes > 0
-        # The allocator's slack takes a few more to settle.
-        settling = len(runtime.history) < 7 or optimizer._core.tuning
+        # A new share or slack brings a new plan, which shows in the bytes moved.
+        changing = len({stats.h2d_bytes for stats in runtime.history[-3:]}) > 1
+        settling = len(runtime.history) < 7 or optimizer._core.tuning or changing
         return not all(stats.steady for stats in recent) or (streams and settling)
 
     def details() -> Result:

@@ -21,6 +21,11 @@ LABELS = {
 }
 
 
+def label(system: str) -> str:
+    name, _, option = system.partition(":")
+    return f"{LABELS[name]} ({option})" if option else LABELS[name]
+
+
 def draw_steps(results: Path, workloads: list[str], picture: Path) -> None:
     lines = [json.loads(line) for line in results.read_text().splitlines() if line.startswith("{")]
     groups = [
@@ -43,7 +48,7 @@ def draw_steps(results: Path, workloads: list[str], picture: Path) -> None:
         ]
         axes = figure.add_subplot(grid[row])
         bars = axes.barh(
-            [LABELS[s] for s in systems], [r["step_seconds"] for r in group], color=colours
+            [label(r["system"]) for r in group], [r["step_seconds"] for r in group], color=colours
         )
         axes.bar_label(bars, fmt="%.2f", padding=3)
         axes.set_title(f"{name} tokens: seconds a step", loc="left")
@@ -72,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="the lines that compare.py printed")
     parser.add_argument("timelines", type=Path, nargs="+", help="files from its --timelines")
-    parser.add_argument("--workloads", nargs="+", default=["3B-8K", "7B-16K"])
+    parser.add_argument("--workloads", nargs="+", default=["3B-8K", "3B-32K", "7B-16K"])
     parser.add_argument("--into", type=Path, default=Path("docs"))
     options = parser.parse_args()
     draw_steps(options.results, options.workloads, options.into / "step-times.png")

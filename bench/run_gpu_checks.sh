@@ -21,7 +21,7 @@ sanitized=(tests/python/test_{scenarios,habits,models,trainers,loading,checkpoin
   tests/python/test_{other_optimizers,adam_deferred,fragmentation}.py)
 [ -z "${TESTS:-}" ] || sanitized=("${selection[@]}")
 pytest=("$python" -m pytest -q --tb=short -m "not download" -n "${JOBS:-8}" --dist worksteal)
-# For host backtraces the sanitizer holds on to Python's frames, and so to the tensors in them.
+# With the sanitizer's backtraces on, tensors outlive their use, and tests of freeing fail.
 sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace no)
 
 [ -x "$build/libtorch_example" ] || cmake --build "$build/.." --target libtorch_example || exit
