@@ -34,12 +34,7 @@ void postpone_write_backs(std::vector<Absence>& absences, const std::vector<std:
     next_quiet[period] = fetches[period % periods] == 0 ? period : next_quiet[period + 1];
   }
 
-  std::vector<Absence*> queue;
-  for (Absence& absence : absences) {
-    if (absence.dirty) queue.push_back(&absence);
-  }
-  std::stable_sort(queue.begin(), queue.end(),
-                   [](const Absence* a, const Absence* b) { return a->from < b->from; });
+  const std::vector<Absence*> queue = write_back_order(absences, periods);
   // The link serves them in order, so each must also leave time for those after it.
   double latest = std::numeric_limits<double>::infinity();
   for (int lap = 0; lap < 2; ++lap) {

@@ -29,14 +29,9 @@ class Queue {
 
   /// The dirty ones, by their release.
   static Queue write_backs(std::vector<Absence>& absences, std::int32_t periods) {
-    std::vector<std::int32_t> first(periods + 1);
-    for (const Absence& absence : absences) first[absence.from + 1] += absence.dirty ? 1 : 0;
-    std::partial_sum(first.begin(), first.end(), first.begin());
     Queue queue(periods);
-    queue.items_.resize(first.back());
-    for (Absence& absence : absences) {
-      if (absence.dirty) queue.items_[first[absence.from]++] = {&absence, absence.from};
-    }
+    for (Absence* absence : write_back_order(absences, periods))
+      queue.items_.push_back({absence, absence->from});
     return queue;
   }
 
@@ -393,6 +388,17 @@ void delay_drops(std::vector<Absence>& absences, const std::vector<std::int64_t>
 }
 
 }  // namespace
+
+std::vector<Absence*> write_back_order(std::vector<Absence>& absences, std::int32_t periods) {
+  std::vector<std::int32_t> first(periods + 1);
+  for (const Absence& absence : absences) first[absence.from + 1] += absence.dirty ? 1 : 0;
+  std::partial_sum(first.begin(), first.end(), first.begin());
+  std::vector<Absence*> order(first.back());
+  for (Absence& absence : absences) {
+    if (absence.dirty) order[first[absence.from]++] = &absence;
+  }
+  return order;
+}
 
 double time_absences(std::vector<Absence>& absences, const std::vector<std::int64_t>& room_bytes,
                      const Pace& pace, double write_back_share) {

@@ -30,6 +30,9 @@ struct Pace {
   Link d2h;
 };
 
+/// The dirty absences by their release, which is the order in which the link writes them back.
+std::vector<Absence*> write_back_order(std::vector<Absence>& absences, std::int32_t periods);
+
 /// Sets when each absence starts and ends, and returns how long a steady iteration then takes.
 ///
 /// `absences` are in the order of the uses that end them. `room_bytes` is what each period has left
