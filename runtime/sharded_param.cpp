@@ -6,6 +6,7 @@
 #include <twinmem/runtime/sharded_param.h>
 #include <twinmem/stateful_tensor/detail/fail.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/rounding.h>
 #include <twinmem/stateful_tensor/detail/tensors.h>
 
 namespace twinmem {
@@ -37,7 +38,7 @@ void ShardedTensor::shard(int rank, int ranks) {
   }
   const c10::NoGradGuard no_grad;
   const at::Tensor whole = payload().reshape({-1});
-  const std::int64_t length = (whole.numel() + ranks - 1) / ranks;
+  const std::int64_t length = detail::divide_up(whole.numel(), ranks);
   const at::Tensor own = whole.slice(0, rank * length, (rank + 1) * length);
   const at::Tensor padded = whole.new_zeros({length});
   padded.slice(0, 0, own.numel()).copy_(own);

@@ -5,6 +5,7 @@
 
 #include <twinmem/runtime/detail/chunks.h>
 #include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/stateful_tensor/detail/rounding.h>
 
 namespace twinmem::detail {
 namespace {

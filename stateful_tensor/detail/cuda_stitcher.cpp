@@ -9,6 +9,7 @@
 #include <twinmem/stateful_tensor/detail/cuda_pages.h>
 #include <twinmem/stateful_tensor/detail/cuda_stitcher.h>
 #include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/stateful_tensor/detail/rounding.h>
 
 namespace twinmem::detail {
 namespace {
@@ -42,7 +43,7 @@ Survey survey(Stitcher::Allocator& allocator, const CUDAStream& stream) {
     std::int64_t offset = 0;
     for (const auto& block : segment.blocks) {
       const auto bytes = static_cast<std::int64_t>(block.size);
-      const std::int64_t first = (offset + page - 1) / page;
+      const std::int64_t first = divide_up(offset, page);
       offset += bytes;
       if (block.allocated) continue;
       if (own && !block.active && bytes >= page) found.holes.push_back(bytes);
@@ -120,7 +121,7 @@ c10::DataPtr Stitcher::stitch(std::int64_t bytes, const std::vector<std::int64_t
   std::vector<c10::DataPtr> barren;
   std::int64_t missing = bytes;
   for (auto source = sources.begin(); source != sources.end() && missing > 0; ++source) {
-    const std::int64_t enough = ((missing + page_bytes() - 1) / page_bytes() + 1) * page_bytes();
+    const std::int64_t enough = round_up(missing, page_bytes()) + page_bytes();
     const std::int64_t size = std::min(*source, enough);
     c10::DataPtr piece = allocator_.allocate(size);
     const std::vector<Page> found = whole_pages(piece.get(), size);

@@ -11,6 +11,7 @@
 #include <twinmem/stateful_tensor/detail/host_memory.h>
 #include <twinmem/stateful_tensor/detail/lock.h>
 #include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/stateful_tensor/detail/rounding.h>
 #include <twinmem/stateful_tensor/size.h>
 
 namespace twinmem::detail {

@@ -70,8 +70,4 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
   bool warned_unpinned_ = false;
 };
 
-inline std::int64_t round_up(std::int64_t bytes, std::int64_t multiple) {
-  return (bytes + multiple - 1) / multiple * multiple;
-}
-
 }  // namespace twinmem::detail

@@ -8,6 +8,7 @@
 #include <twinmem/runtime/detail/optim/cpu_threads.h>
 #include <twinmem/runtime/detail/optim/kernels.h>
 #include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/rounding.h>
 
 #ifdef __x86_64__
 #define TWINMEM_TARGET(features) __attribute__((target(features)))
@@ -66,7 +67,7 @@ void run_avx2(const Loop& loop, std::int64_t begin, std::int64_t end) {
 template <typename Loop>
 void run_in_parallel(const Loop& loop, std::int64_t count, std::int64_t grain) {
   const int level = chosen_simd();
-  for_each_part((count + grain - 1) / grain, [&](std::int64_t part) {
+  for_each_part(divide_up(count, grain), [&](std::int64_t part) {
     // A thread that flushes denormals would give other bits than the GPU.
     std::fenv_t callers;
     std::fegetenv(&callers);
@@ -141,7 +142,7 @@ class CpuKernels final : public Kernels {
     with_format(job.format,
                 [&]<typename G>(G) { run_in_parallel(NormLoop<G>{job, grain}, job.count, grain); });
     *job.squared_norm =
-        std::accumulate(job.scratch, job.scratch + (job.count + grain - 1) / grain, 0.0);
+        std::accumulate(job.scratch, job.scratch + divide_up(job.count, grain), 0.0);
   }
 
   void add_up(const Judgement& job) const override { add_up_norms(job); }

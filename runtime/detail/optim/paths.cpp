@@ -7,6 +7,7 @@
 #include <twinmem/runtime/detail/optim/paths.h>
 #include <twinmem/runtime/detail/pins.h>
 #include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/rounding.h>
 #include <twinmem/stateful_tensor/detail/tensors.h>
 
 namespace twinmem::detail {
@@ -108,7 +109,7 @@ class SlicedUpdate {
 
  private:
   void pump() {
-    const std::int64_t slices = (whole_.count + elements_ - 1) / elements_;
+    const std::int64_t slices = divide_up(whole_.count, elements_);
     for (std::int64_t sent = pending_.computed_slices; pending_.returned_slices < slices;) {
       if (pending_.returned_slices < pending_.computed_slices) {
         copy(Stream::ToHost, pending_.returned_slices);

@@ -2,6 +2,7 @@
 #include <map>
 
 #include <twinmem/runtime/detail/sharding/layout.h>
+#include <twinmem/stateful_tensor/detail/rounding.h>
 
 namespace twinmem::detail {
 namespace {
@@ -13,10 +14,6 @@ constexpr std::int64_t kMostBaseBytes = std::int64_t{64} << 20;
 constexpr std::int64_t kSizesTried = 128;
 /// A rank's part ends between elements, of which the widest has this many bytes.
 constexpr std::int64_t kPartAlignment = 16;
-
-std::int64_t aligned(std::int64_t bytes, std::int64_t multiple) {
-  return (bytes + multiple - 1) / multiple * multiple;
-}
 
 /// cuBLAS picks kernels by alignment up to 256 bytes. A cache line serves a small tensor.
 std::int64_t alignment_of(const LayoutItem& item) {
@@ -39,7 +36,7 @@ Layout pack(std::span<const LayoutItem> items, std::int64_t chunk_bytes) {
     ChunkLayout& chunk = layout.chunks[open[item.family]];
     fills[open[item.family]] += fill;
     chunk.items.push_back(i);
-    chunk.offsets_bytes.push_back(aligned(chunk.bytes, alignment_of(item)));
+    chunk.offsets_bytes.push_back(round_up(chunk.bytes, alignment_of(item)));
     chunk.bytes = chunk.offsets_bytes.back() + item.bytes;
   }
   for (const ChunkLayout& chunk : layout.chunks) {
@@ -67,7 +64,7 @@ Layout plan_layout(std::span<const LayoutItem> items, int ranks,
                    std::optional<std::int64_t> chunk_bytes) {
   Layout layout = chunk_bytes ? pack(items, *chunk_bytes) : search(items);
   for (ChunkLayout& chunk : layout.chunks)
-    chunk.bytes = aligned(chunk.bytes, kPartAlignment * ranks);
+    chunk.bytes = round_up(chunk.bytes, kPartAlignment * ranks);
   return layout;
 }
 
