@@ -23,6 +23,11 @@ constexpr std::array kSimdNames = {"portable", "avx2", "avx512"};
 /// The elements that a thread takes at a time.
 constexpr std::int64_t kGrain = 1 << 16;
 constexpr int kLanes = 16;
+/// The processor's own prefetch stops at each page, which leaves a core waiting for memory most
+/// of the time while the link is busy too. So each stretch of elements asks for one further on.
+constexpr std::int32_t kStretch = 64;
+constexpr std::int32_t kAhead = 1024;
+constexpr std::size_t kCacheLineBytes = 64;
 
 int best_simd() {
 #ifdef __x86_64__
@@ -80,28 +85,68 @@ void run_in_parallel(const Loop& loop, std::int64_t count, std::int64_t grain) {
   });
 }
 
+/// Into the second level of the cache.
+template <typename Value>
+TWINMEM_KERNEL_INLINE void prefetch_stretch(const Value* first) {
+  for (std::size_t i = 0; i < kStretch; i += kCacheLineBytes / sizeof(Value))
+    __builtin_prefetch(first + i, 0, 2);
+}
+
+template <typename Weight, typename Gradient, typename Moment>
+class Arrays {
+ public:
+  explicit Arrays(const UpdateJob& job)
+      : first_(job.first),
+        weight_(static_cast<typename Weight::Value*>(job.weight)),
+        extra_(static_cast<typename Weight::Extra*>(job.extra)),
+        gradient_(static_cast<const typename Gradient::Value*>(job.gradient)),
+        exp_avg_(static_cast<typename Moment::Value*>(job.exp_avg)),
+        exp_avg_sq_(static_cast<typename Moment::Value*>(job.exp_avg_sq)) {}
+
+  TWINMEM_KERNEL_INLINE void prefetch(std::int64_t begin) const {
+    prefetch_stretch(weight_ + begin);
+    if constexpr (Weight::kHasExtra) prefetch_stretch(extra_ + begin);
+    prefetch_stretch(gradient_ + begin);
+    prefetch_stretch(exp_avg_ + begin);
+    prefetch_stretch(exp_avg_sq_ + begin);
+  }
+
+  TWINMEM_KERNEL_INLINE void update(const Rule& rule, std::int64_t begin,
+                                    std::int32_t count) const {
+    const auto first = static_cast<std::uint32_t>(first_ + begin);
+#ifndef __clang__
+#pragma GCC ivdep
+#endif
+    for (std::int32_t i = 0; i < count; ++i) {
+      const std::int64_t at = begin + i;
+      typename Weight::Extra none{};
+      rule.apply<Weight, Gradient, Moment>(first + i, weight_[at],
+                                           Weight::kHasExtra ? extra_[at] : none, gradient_[at],
+                                           exp_avg_[at], exp_avg_sq_[at]);
+    }
+  }
+
+ private:
+  std::int64_t first_;
+  typename Weight::Value* weight_;
+  typename Weight::Extra* extra_;
+  const typename Gradient::Value* gradient_;
+  typename Moment::Value* exp_avg_;
+  typename Moment::Value* exp_avg_sq_;
+};
+
 template <typename Weight, typename Gradient, typename Moment>
 struct UpdateLoop {
   const UpdateJob& job;
 
   TWINMEM_KERNEL_INLINE void operator()(std::int64_t begin, std::int64_t end) const {
     const Rule rule(job.group, *job.verdict, *job.step, job.seed);
-    auto* weight = static_cast<typename Weight::Value*>(job.weight) + begin;
-    auto* extra = static_cast<typename Weight::Extra*>(job.extra) + (Weight::kHasExtra ? begin : 0);
-    const auto* gradient = static_cast<const typename Gradient::Value*>(job.gradient) + begin;
-    auto* exp_avg = static_cast<typename Moment::Value*>(job.exp_avg) + begin;
-    auto* exp_avg_sq = static_cast<typename Moment::Value*>(job.exp_avg_sq) + begin;
-    const auto first = static_cast<std::uint32_t>(job.first + begin);
-    const auto count = static_cast<std::int32_t>(end - begin);
-#ifndef __clang__
-#pragma GCC ivdep
-#endif
-    for (std::int32_t i = 0; i < count; ++i) {
-      typename Weight::Extra none{};
-      rule.apply<Weight, Gradient, Moment>(first + i, weight[i],
-                                           Weight::kHasExtra ? extra[i] : none, gradient[i],
-                                           exp_avg[i], exp_avg_sq[i]);
+    const Arrays<Weight, Gradient, Moment> arrays(job);
+    for (; begin + kAhead + kStretch <= end; begin += kStretch) {
+      arrays.prefetch(begin + kAhead);
+      arrays.update(rule, begin, kStretch);
     }
+    arrays.update(rule, begin, static_cast<std::int32_t>(end - begin));
   }
 };
 
