@@ -124,7 +124,7 @@ class CudaBackend final : public Backend {
     }
     const auto share = static_cast<std::int64_t>(slack_ * static_cast<double>(usable_bytes_));
     const std::int64_t slack = std::max(share, std::min(kLeastSlackBytes, usable_bytes_ / 10));
-    room_.set_limits(usable_bytes_, usable_bytes_ - slack / 2);
+    room_.set_limits(total_bytes_, usable_bytes_, usable_bytes_ - slack / 2);
     return cap - usable_bytes_ + slack;
   }
 

@@ -1,13 +1,18 @@
 #include <algorithm>
+#include <cmath>
 
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 
 #include <twinmem/stateful_tensor/detail/cuda_room.h>
+#include <twinmem/stateful_tensor/detail/rounding.h>
+#include <twinmem/stateful_tensor/size.h>
 
 namespace twinmem::detail {
 namespace {
 
 constexpr std::int64_t kMiB = std::int64_t{1} << 20;
+/// PyTorch rounds each request up to this.
+constexpr std::int64_t kGrainBytes = 512;
 /// Each eviction for an allocation frees at least this much, so that few are needed.
 constexpr std::int64_t kLeastReclaimBytes = 64 * kMiB;
 /// Evicted tensors need not lie side by side, so one round may free no whole page.
@@ -35,7 +40,9 @@ CudaRoom::CudaRoom(Stitcher::Allocator& allocator, c10::DeviceIndex device,
       stitcher_(allocator, device),
       flushes_(stats().num_alloc_retries) {}
 
-void CudaRoom::set_limits(std::int64_t usable_bytes, std::int64_t threshold_bytes) {
+void CudaRoom::set_limits(std::int64_t total_bytes, std::int64_t usable_bytes,
+                          std::int64_t threshold_bytes) {
+  total_bytes_ = total_bytes;
   usable_bytes_ = usable_bytes;
   threshold_bytes_ = threshold_bytes;
   measure();
@@ -78,6 +85,19 @@ bool CudaRoom::finish_flush(const Stats& now) {
   return let_go_of_pages();
 }
 
+/// PyTorch checks its cap only when the cache grows, and the last page can reach past the cap.
+void CudaRoom::check_cap(std::int64_t bytes) {
+  if (reserved_bytes_ <= usable_bytes_) return;
+  const std::int64_t cap =
+      std::llround(allocator_.getMemoryFraction(device_) * static_cast<double>(total_bytes_));
+  const std::int64_t room = cap - measure();
+  // A new cap can be below what is allocated, and getting under it may take small allocations.
+  // Accelerate and others know the error by its first words.
+  TORCH_CHECK_WITH(OutOfMemoryError, room < 0 || round_up(bytes, kGrainBytes) <= room,
+                   "CUDA out of memory. Tried to allocate ", format_bytes(bytes), ", but only ",
+                   format_bytes(room), " of the ", format_bytes(cap), " allowed is free");
+}
+
 /// A graph's capture cannot wait for copies, and a prefetch is not worth an eviction.
 bool CudaRoom::reclaim(std::int64_t bytes) {
   const bool capturing = open_pools_ > 0 && c10::cuda::currentStreamCaptureStatusMayInitCtx() !=
@@ -103,6 +123,7 @@ void CudaRoom::with_room(std::int64_t bytes, absl::FunctionRef<void()> attempt) 
   }
   for (std::int64_t wanted = std::max(bytes, kLeastReclaimBytes);; wanted += wanted / 2) {
     try {
+      check_cap(bytes);
       attempt();
       gauge_->report(measure());
       return;

@@ -21,9 +21,10 @@ class CudaRoom {
 
   CudaRoom(Stitcher::Allocator& allocator, c10::DeviceIndex device, std::shared_ptr<Gauge> gauge);
 
-  /// The cache can grow to `usable_bytes`. Past `threshold_bytes` allocated, an allocation asks the
-  /// gauge for room before it tries.
-  void set_limits(std::int64_t usable_bytes, std::int64_t threshold_bytes);
+  /// The cache can grow to `usable_bytes` of the card's `total_bytes`. Past `threshold_bytes`
+  /// allocated, an allocation asks the gauge for room before it tries.
+  void set_limits(std::int64_t total_bytes, std::int64_t usable_bytes,
+                  std::int64_t threshold_bytes);
 
   c10::DataPtr allocate(std::int64_t bytes);
   /// Calls `attempt`, and again after each eviction for as long as it runs out of memory.
@@ -44,6 +45,7 @@ class CudaRoom {
  private:
   std::int64_t measure();
   bool finish_flush(const Stats& now);
+  void check_cap(std::int64_t bytes);
   bool reclaim(std::int64_t bytes);
   c10::DataPtr without_flush(std::int64_t bytes);
 
@@ -51,6 +53,7 @@ class CudaRoom {
   c10::DeviceIndex device_;
   std::shared_ptr<Gauge> gauge_;
   Stitcher stitcher_;
+  std::atomic<std::int64_t> total_bytes_{0};
   std::atomic<std::int64_t> usable_bytes_{std::numeric_limits<std::int64_t>::max()};
   std::atomic<std::int64_t> threshold_bytes_{std::numeric_limits<std::int64_t>::max()};
   /// As of the last allocation.

@@ -1,5 +1,6 @@
 """Small models, and a loop to run them in beside plain PyTorch."""
 
+import gc
 import os
 
 import torch
@@ -9,6 +10,14 @@ DEVICE = os.environ.get("TWINMEM_TEST_DEVICE", "emulated")
 ON_GPU = DEVICE.startswith("cuda")
 TORCH_DEVICE = torch.device(DEVICE if ON_GPU else "cpu")
 WIDTH = 64
+
+
+def free_leftovers():
+    """Earlier tests leave garbage, a cache, and a workspace of cuBLAS for each stream."""
+    gc.collect()
+    if ON_GPU:
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
 
 
 def mlp(layers=8, width=WIDTH):

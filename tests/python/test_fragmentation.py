@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import twinmem
-from support import TORCH_DEVICE
+from support import TORCH_DEVICE, free_leftovers
 
 pytestmark = pytest.mark.gpu
 
@@ -123,6 +123,19 @@ def test_more_than_the_holes_hold_is_out_of_memory(walls):
 def test_sharing_it_with_another_process_names_the_way_out(walls):
     with pytest.raises(RuntimeError, match="Send a copy on the CPU"):
         filled(LARGE, 1).untyped_storage()._share_cuda_()
+
+
+def test_the_part_of_a_page_past_the_limit_stays_unused(device):
+    free_leftovers()
+    with torch.cuda.Stream(), twinmem.manage(nn.Linear(4, 4), device=device):
+        kept = [filled(42 * MIB, 0)]
+        limit = torch.cuda.memory_allocated() + 8 * MIB
+        device.set_memory_fraction(limit / device.total_bytes)
+        assert torch.cuda.memory_reserved() >= limit + 10 * MIB
+        kept.append(filled(6 * MIB, 1))
+        with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+            filled(6 * MIB, 2)
+        assert torch.cuda.memory_allocated() <= limit
 
 
 def test_capturing_a_graph_beside_a_full_runtime_evicts_nothing(device):

@@ -15,7 +15,16 @@ import pytest
 import torch
 
 import twinmem
-from support import TORCH_DEVICE, assert_same_bits, mlp, mlp_loss, snapshot, train, weight_bytes
+from support import (
+    TORCH_DEVICE,
+    assert_same_bits,
+    free_leftovers,
+    mlp,
+    mlp_loss,
+    snapshot,
+    train,
+    weight_bytes,
+)
 from twinmem import Order, TensorState, policies
 
 ROOT = Path(__file__).parents[2]
@@ -98,9 +107,9 @@ class WrapAround(policies.Gemini):
     ],
 )
 def test_geminis_case(device, policy, scale, rows):
+    free_leftovers()
     device.set_memory_fraction(1.26 * GIB / scale / device.total_bytes)
     loop = Loop(device, policy, size=128 * MIB // scale)
-    # Earlier tests may have left something on a GPU, such as the workspace of cuBLAS.
     other = device.allocated_bytes
     for places, volume in rows:
         assert loop.iterate() == (places, volume * MIB // scale)
