@@ -28,8 +28,6 @@ class Contender:
     #: Whether it is still tuning itself, so that timing should not start.
     warming: Callable[[], bool] = lambda: False
     details: Callable[[], Result] = dict
-    #: Whether the CPU goes on with updates after `step`.
-    updates_on_cpu: Callable[[], bool] = lambda: False
 
 
 def _backward(model: nn.Module, batches: list[torch.Tensor]) -> torch.Tensor:
@@ -132,7 +130,7 @@ def managed(
             "model_data_bytes": runtime.model_bytes("device") + runtime.model_bytes("host"),
         }
 
-    return Contender(step, warming, details, lambda: optimizer.cpu_share > 0)
+    return Contender(step, warming, details)
 
 
 def fsdp2(model: nn.Module, limit_bytes: int | None, _micro_batches: int) -> Contender:

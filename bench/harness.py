@@ -30,6 +30,21 @@ def seconds_per_call(call: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
+def steady_seconds_per_call(call: Callable[[], object], count: int) -> float:
+    """The mean over `count` calls that follow another, by events on the current stream.
+
+    Nothing waits in between, so the calls take over as much deferred work as they leave.
+    """
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    call()
+    start.record()
+    for _ in range(count):
+        call()
+    stop.record()
+    torch.cuda.synchronize()
+    return float(start.elapsed_time(stop)) / 1e3 / count
+
+
 def _serve(measure: Callable[[], Result], answer: Connection) -> None:
     try:
         answer.send(measure() | {"gpu": torch.cuda.get_device_name()})

@@ -15,13 +15,13 @@ import torch
 import contenders
 import shapes
 import timeline
-from harness import Result, in_own_process, report, seconds_per_call
+from harness import Result, in_own_process, report, seconds_per_call, steady_seconds_per_call
 
 #: The steps whose loss is reported, for comparing the systems.
 LOSS_STEPS = 3
 MOST_WARMUP_STEPS = 40
 LEAST_TIMED_STEPS = 3
-TIMED_SECONDS = 3
+TIMED_SECONDS = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +56,8 @@ def measure(system: str, options: Workload) -> Result:
     warmup_seconds = time.perf_counter() - start
     torch.cuda.reset_peak_memory_stats()
     retries = torch.cuda.memory_stats()["num_alloc_retries"]
-    # Deferred work is counted: the run takes over as many device updates as it leaves, and its end
-    # waits for the CPU's. Those have no forward to hide under, which a long run makes up for.
     steps = max(LEAST_TIMED_STEPS, round(TIMED_SECONDS / last_seconds))
-    if contender.updates_on_cpu():
-        steps = max(steps, 20 // options.micro_batches)
-    seconds = seconds_per_call(step, steps)
+    seconds = steady_seconds_per_call(step, steps)
     result = {
         "parameters": count,
         "timed_steps": steps,
