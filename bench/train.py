@@ -19,7 +19,7 @@ from harness import Result, in_own_process, report, seconds_per_call, steady_sec
 
 #: The steps whose loss is reported, for comparing the systems.
 LOSS_STEPS = 3
-MOST_WARMUP_STEPS = 40
+MOST_WARMUP_STEPS = 50
 LEAST_TIMED_STEPS = 3
 TIMED_SECONDS = 6
 

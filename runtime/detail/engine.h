@@ -113,6 +113,7 @@ class Engine final : public BlockOwner,
   void end_iteration(const std::function<void()>& with_new_trace = nullptr);
   /// The trace, with its times if the device has got that far or if `wait`.
   std::shared_ptr<const Trace> trace(bool wait);
+  [[nodiscard]] bool times_settled() const { return timer_.settled(); }
   /// Gives the allocator's cap back and stops evicting. Storages keep the memory they point at.
   void shut_down();
   void lift_cap() { cap_.reset(); }

@@ -130,7 +130,7 @@ void EmulatedBackend::wait(Stream stream, Event event) {
 }
 
 bool EmulatedBackend::done(Event event) {
-  if (!mark_of(event)->reached) return false;
+  if (lagging_ || !mark_of(event)->reached) return false;
   synchronize(event);
   return true;
 }

@@ -27,6 +27,8 @@ class EmulatedBackend final : public Backend {
   void inject_fault(Fault fault, std::int64_t nth, bool lasting = false);
   /// Whether the operation that `inject_fault` named has come.
   [[nodiscard]] bool fault_happened() const { return fault_happened_; }
+  /// While it lags, `done` is false for every event, as for a host that is far ahead of a GPU.
+  void set_lagging(bool lagging) { lagging_ = lagging; }
 
   [[nodiscard]] std::string name() const override { return "emulated"; }
   [[nodiscard]] c10::Device torch_device() const override { return c10::kCPU; }
@@ -70,6 +72,7 @@ class EmulatedBackend final : public Backend {
   std::int64_t until_fault_ = 0;
   bool fault_lasts_ = false;
   bool fault_happened_ = false;
+  bool lagging_ = false;
 };
 
 }  // namespace twinmem::detail

@@ -42,6 +42,28 @@ def trained(device=None, steps=3, cpu_share=0.0, width=64, **limits):
     return model, optimizer, runtime
 
 
+@pytest.mark.emulated
+def test_the_search_for_the_cpu_share_ends_and_changes_no_bit():
+    def wide(cpu_share):
+        model = mlp(layers=10, width=1024).bfloat16()
+        return model, AdamW(model.parameters(), max_grad_norm=0.1, cpu_share=cpu_share)
+
+    model, optimizer = wide("auto")
+    slow_link = twinmem.Device("emulated", bytes_per_second=4e8)
+    shares = []
+    with twinmem.manage(model, optimizer, slow_link, model_data_limit="64MB"):
+        while len(shares) < 8 or (optimizer._core.tuning and len(shares) < 40):
+            train(model, optimizer, 1)
+            shares.append(optimizer.cpu_share)
+        assert not optimizer._core.tuning
+    assert shares[0] == 0 < max(shares)
+
+    plain = wide(0)
+    for _ in shares:
+        train(*plain, 1)
+    assert_same_bits(snapshot(model, optimizer), snapshot(*plain))
+
+
 @pytest.mark.parametrize("backward_calls", [(1,), (1, 3, 2, 5)])
 def test_a_llama_gets_the_same_bits_at_every_limit(device, backward_calls):
     def result(limits, cpu_share):

@@ -21,6 +21,10 @@ class PeriodTimer {
   void end_iteration(bool kept);
   /// Puts finished times into the trace. With `wait`, it waits for them.
   void collect(bool wait);
+  /// Whether the trace has its last times. They come late if the host is ahead of the device.
+  [[nodiscard]] bool settled() const {
+    return timed_generation_ == list_.generation() && !finished_;
+  }
 
  private:
   Streams& streams_;

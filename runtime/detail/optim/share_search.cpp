@@ -13,6 +13,13 @@ constexpr double kSharedMemoryRate = 0.7;
 constexpr double kLeastStall = 0.03;
 constexpr double kLeastGain = 0.01;
 
+/// Whether going from one share to another could save a stall that matters.
+bool promising(double from, double to, const ShareSample& rates, double step_seconds) {
+  const double most_gain = to > from ? (to - from) * rates.link_seconds
+                                     : (from - to) * rates.cpu_seconds / kSharedMemoryRate;
+  return most_gain >= kLeastStall * step_seconds;
+}
+
 }  // namespace
 
 void ShareSearch::record(const ShareSample& sample) {
@@ -32,11 +39,14 @@ void ShareSearch::record(const ShareSample& sample) {
     share_ = std::min(
         sample.stall_seconds / sample.link_seconds,
         sample.update_seconds / (sample.cpu_seconds / kSharedMemoryRate + sample.link_seconds));
-  } else if (!too_high_) {
-    share_ = best_share_ * kStride;
   } else {
-    share_ =
-        (best_share_ + (*too_high_ - best_share_ > best_share_ - lower ? *too_high_ : lower)) / 2;
+    const double down = (best_share_ + lower) / 2;
+    const double up = too_high_ ? (best_share_ + *too_high_) / 2 : best_share_ * kStride;
+    const bool up_first = !too_high_ || up - best_share_ > best_share_ - down;
+    share_ = tried;
+    for (const double next : {up_first ? down : up, up_first ? up : down}) {
+      if (promising(best_share_, next, sample, best_seconds_)) share_ = next;
+    }
   }
   share_ = std::min(share_, 1.0);
   const bool hidden = better && sample.stall_seconds < kLeastStall * sample.step_seconds;

@@ -17,7 +17,7 @@ struct ShareSample {
 
 /// Finds the share of the elements that the CPU should update. The rates give a first guess, at
 /// which the CPU ends together with the link. The two compete for the host's memory, so a few
-/// steps to either side are then tried, and the fastest stays.
+/// steps to either side are then tried if they could gain enough, and the fastest stays.
 class ShareSearch {
  public:
   [[nodiscard]] double share() const { return share_; }

@@ -15,8 +15,6 @@ namespace {
 constexpr std::int64_t kLeastStreamedBytes = std::int64_t{64} << 20;
 /// More than any cache holds.
 constexpr std::int64_t kMostSampleElements = std::int64_t{48} << 20;
-/// The plan for a new trace is final once the trace has been timed.
-constexpr std::size_t kSteadyBeforeTiming = 2;
 
 template <typename T>
 std::unique_ptr<T[]> filled(std::int64_t count, T value) {
@@ -83,17 +81,15 @@ void ShareTuner::after_step(Engine& engine, std::int64_t elements, std::int64_t 
     timing_.reset();
   } else {
     const auto& history = engine.accounts().history();
-    const auto ready = [&](const IterationStats& stats) {
-      const std::int64_t streamed =
-          stats.h2d_bytes_by_kind[static_cast<std::size_t>(TensorKind::OptimizerState)];
-      return stats.steady && stats.iteration >= first_iteration_ &&
-             (search_.share() > 0 || streamed >= kLeastStreamedBytes);
-    };
-    // The iteration that is ending is one of them.
-    if (history.size() < kSteadyBeforeTiming ||
-        !std::all_of(history.rbegin(), history.rbegin() + kSteadyBeforeTiming - 1, ready)) {
+    // The last times bring the last plan, and the iteration that changes over to it moves far more
+    // than the others. That must be the one now ending, at the latest.
+    if (history.empty() || !engine.times_settled()) return;
+    const IterationStats& last = history.back();
+    const std::int64_t streamed =
+        last.h2d_bytes_by_kind[static_cast<std::size_t>(TensorKind::OptimizerState)];
+    if (!last.steady || last.iteration < first_iteration_ ||
+        (search_.share() == 0 && streamed < kLeastStreamedBytes))
       return;
-    }
     timing_ = std::make_unique<Timing>(engine.device().state());
     timing_->step.start();
     timing_->updates.start();

@@ -4,6 +4,7 @@
 #include <twinmem/runtime/adam.h>
 #include <twinmem/runtime/detail/optim/cpu_threads.h>
 #include <twinmem/runtime/detail/optim/share_search.h>
+#include <twinmem/tracer/detail/period_timer.h>
 
 #include "network.h"
 #include "payloads.h"
@@ -156,6 +157,37 @@ TEST_CASE("the search for the CPU's share ends near the balance of the link and 
           Approx(0.4 / (0.4 + cpu_seconds)).epsilon(0.1));
   }
   CHECK(search_on(0.4, 0.8, 100).share() == 0);
+}
+
+TEST_CASE("the search leaves out the shares that could gain under 3% of a step") {
+  detail::ShareSearch search;
+  search.record({1.92, 0.573, 0.059, 1.245, 1.53});
+  CHECK(search.share() == Approx(0.059 / 1.245));
+  search.record({1.93, 0.58, 0.07, 1.245, 1.53});
+  CHECK(search.finished());
+  CHECK(search.share() == 0);
+}
+
+TEST_CASE("a trace's times are settled only once those of a steady iteration have arrived") {
+  const Device device("emulated");
+  detail::ComputeList list;
+  detail::PeriodTimer timer(device.state()->streams(), list);
+  const auto settled_after = [&](TensorId used) {
+    list.end_use(list.begin_use(used, Access::Read));
+    list.record_adjustment();
+    timer.start();
+    timer.end_iteration(list.end_iteration([](Trace& trace) { trace.tensors.resize(2); }));
+    return timer.settled();
+  };
+  CHECK_FALSE(settled_after(0));
+  CHECK(settled_after(0));
+  emulated(device).set_lagging(true);
+  CHECK_FALSE(settled_after(1));
+  CHECK_FALSE(settled_after(1));
+  CHECK(list.trace()->period_seconds.empty());
+  emulated(device).set_lagging(false);
+  CHECK(settled_after(1));
+  CHECK(list.trace()->period_seconds.size() == 1);
 }
 
 TEST_CASE("a container's CPU quota limits the cores in use") {
