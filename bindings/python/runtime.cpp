@@ -138,6 +138,8 @@ void bind_runtime(py::module_& module) {
       .def("mark_filled", [](Runtime& runtime) { runtime.core().mark_filled(); })
       .def("holds",
            [](Runtime& runtime, const at::Tensor& tensor) { return runtime.core().holds(tensor); })
+      .def("taken_as", [](Runtime& runtime,
+                          const at::Tensor& tensor) { return runtime.core().taken_as(tensor); })
       .def("place_state",
            [](Runtime& runtime, const at::Tensor& weight, const std::string& key,
               const at::Tensor& state) { runtime.core().place_state(weight, key, state); })

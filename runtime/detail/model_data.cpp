@@ -127,10 +127,14 @@ bool ModelData::holds(const at::Tensor& tensor) const {
   return block != nullptr && block->owner() == &engine_ && tensor.key_set().has(kKey);
 }
 
-std::string ModelData::name_of(const at::Tensor& tensor) const {
+std::string ModelData::taken_as(const at::Tensor& tensor) const {
   const auto found = records_.find(tensor.unsafeGetTensorImpl());
-  if (found != records_.end()) return found->second.name;
-  return holds(tensor) ? engine_.residency().name(block_of(tensor)->id()) : "";
+  return found != records_.end() ? found->second.name : "";
+}
+
+std::string ModelData::name_of(const at::Tensor& tensor) const {
+  const std::string name = taken_as(tensor);
+  return name.empty() && holds(tensor) ? engine_.residency().name(block_of(tensor)->id()) : name;
 }
 
 std::vector<at::Tensor> ModelData::tensors() const {

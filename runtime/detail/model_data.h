@@ -37,7 +37,9 @@ class ModelData {
   /// Gives `tensor` managed memory of its own, with its values unless it is on the meta device.
   void take_apart(const at::Tensor& tensor, const std::string& name, TensorKind kind);
   [[nodiscard]] bool holds(const at::Tensor& tensor) const;
-  /// The name that `tensor` was taken under, or empty.
+  /// The name that `tensor` itself was taken under, or empty.
+  [[nodiscard]] std::string taken_as(const at::Tensor& tensor) const;
+  /// The same, but a view has the name of its memory.
   [[nodiscard]] std::string name_of(const at::Tensor& tensor) const;
 
   /// The tensors that were taken and still exist.

@@ -149,6 +149,11 @@ bool RuntimeCore::holds(const at::Tensor& tensor) const {
   return data_.holds(tensor);
 }
 
+std::string RuntimeCore::taken_as(const at::Tensor& tensor) const {
+  const Lock lock;
+  return data_.taken_as(tensor);
+}
+
 std::shared_ptr<Units::Call> RuntimeCore::enter_unit(std::vector<at::Tensor> tensors) {
   const Lock lock;
   check_open("running a managed module");

@@ -38,6 +38,7 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   /// Gives `state` managed memory of its own, with its values unless it is on the meta device.
   void place_state(const at::Tensor& weight, const std::string& key, const at::Tensor& state);
   [[nodiscard]] bool holds(const at::Tensor& tensor) const;
+  [[nodiscard]] std::string taken_as(const at::Tensor& tensor) const;
 
   std::shared_ptr<Units::Call> enter_unit(std::vector<at::Tensor> tensors);
   void leave_unit(Units::Call& call, const std::vector<at::Tensor>& outputs, bool pin_backward);

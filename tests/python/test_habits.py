@@ -461,14 +461,21 @@ def test_a_forgotten_optimizer_is_pointed_out(device):
 
 
 def test_swapping_tensors_is_refused_until_the_runtime_is_closed(device):
-    other = nn.Parameter(torch.zeros(WIDTH, WIDTH))
+    other = torch.zeros(WIDTH, WIDTH)
     with evicted_model(device) as (model, optimizer, _):
-        before = snapshot(model, optimizer)
-        with pytest.raises(RuntimeError, match=r"weakrefs|use_count"):
-            torch.utils.swap_tensors(model[0][0].weight, other)
+        before, weight = snapshot(model, optimizer), model[0][0].weight
+        weight.no_decay = True
+        for tensor in (weight, weight.grad, optimizer.state[weight]["exp_avg"]):
+            with pytest.raises(twinmem.StateError, match=r"0\.0\.weight.*Assign its \.data"):
+                torch.utils.swap_tensors(other, tensor)
+        with pytest.raises(RuntimeError, match="Cannot swap t1"):
+            torch.utils.swap_tensors.__wrapped__(weight, other)
+        assert (type(weight), vars(weight)) == (nn.Parameter, {"no_decay": True})
         assert_same_bits(snapshot(model, optimizer), before)
-    torch.utils.swap_tensors(model[0][0].weight, other)
-    assert not model[0][0].weight.any()
+        torch.utils.swap_tensors(ones := torch.ones(WIDTH, WIDTH), other)
+        assert not ones.any()
+    torch.utils.swap_tensors(weight, other)
+    assert model[0][0].weight.all()
 
 
 @pytest.mark.gpu

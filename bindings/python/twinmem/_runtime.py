@@ -17,6 +17,7 @@ from twinmem._errors import InvalidArgumentError
 from twinmem._loading import Filler, Initialiser
 from twinmem._placement import PolicyLike
 from twinmem._stepping import ManagedStep, is_managed_step
+from twinmem._swapping import SwapGuard
 from twinmem._traces import PathLike, TraceMethods
 from twinmem._units import Reminder, hook_units, structure_of, tensors_to_use
 
@@ -52,6 +53,7 @@ class Runtime(TraceMethods, CheckpointMethods):
         self._steps: list[Step] = []
         self._stepped: set[Step] = set()
         self._reminder = Reminder(model)
+        self._swap_guard: SwapGuard | None = SwapGuard(core, model)
         _open_runtimes.add(self)
 
     def manage_optimizer(self, optimizer: Optimizer) -> None:
@@ -107,6 +109,7 @@ class Runtime(TraceMethods, CheckpointMethods):
             self._units.pop().remove()
         self._units = hook_units(self._core, self._model, self)
         self._structure = structure
+        self._swap_guard = SwapGuard(self._core, self._model)
 
     @contextlib.contextmanager
     def use(
@@ -139,6 +142,7 @@ class Runtime(TraceMethods, CheckpointMethods):
                 if tensor.device == self.device:
                     tensor.data = tensor.data.to(managed.device)
         _open_runtimes.discard(self)
+        self._swap_guard = None
         self._reminder.cancel()
         while self._units:
             self._units.pop().remove()
