@@ -7,6 +7,7 @@
 #include <twinmem/placement/detail/virtual_engine.h>
 #include <twinmem/placement/replay.h>
 #include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/rounding.h>
 #include <twinmem/tracer/trace_file.h>
 
 namespace twinmem {
@@ -81,7 +82,7 @@ ReplayResult mean_of(std::span<ReplayResult> iterations) {
       whole += figure(one) / count;
       rest += figure(one) % count;
     }
-    return whole + (rest + count - 1) / count;
+    return whole + detail::divide_up(rest, count);
   };
   ReplayResult result{.timeline = std::move(iterations.back().timeline)};
   for (std::size_t kind = 0; kind < kTensorKindCount; ++kind) {
