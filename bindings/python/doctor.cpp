@@ -9,7 +9,7 @@ void bind_doctor(py::module_& module) {
     const detail::Machine machine = detail::describe_machine();
     return py::dict("physical_host_bytes"_a = machine.physical_host_bytes,
                     "available_host_bytes"_a = machine.available_host_bytes,
-                    "gpu_count"_a = machine.gpu_count);
+                    "usable_cores"_a = machine.usable_cores, "gpu_count"_a = machine.gpu_count);
   });
   module.def("measure_link", [](const Device& device, std::int64_t bytes) {
     const detail::LinkRates rates = detail::measure_link(device, bytes);

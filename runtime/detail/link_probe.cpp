@@ -7,6 +7,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <twinmem/runtime/detail/link_probe.h>
+#include <twinmem/runtime/detail/optim/cpu_threads.h>
 #include <twinmem/stateful_tensor/detail/device_state.h>
 #include <twinmem/stateful_tensor/detail/fail.h>
 #include <twinmem/stateful_tensor/detail/host_memory.h>
@@ -73,7 +74,7 @@ LinkRates measure_link(const Device& device, std::int64_t bytes) {
 }
 
 Machine describe_machine() {
-  return {physical_host_bytes(), available_host_bytes(), cuda_device_count()};
+  return {physical_host_bytes(), available_host_bytes(), usable_core_count(), cuda_device_count()};
 }
 
 }  // namespace twinmem::detail

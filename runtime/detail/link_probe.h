@@ -23,8 +23,9 @@ TWINMEM_API LinkRates measure_link(const Device& device, std::int64_t bytes);
 
 struct Machine {
   std::int64_t physical_host_bytes = 0;
-  /// Container limits included.
+  /// These two include a container's limits.
   std::int64_t available_host_bytes = 0;
+  int usable_cores = 0;
   int gpu_count = 0;
 };
 

@@ -1,6 +1,7 @@
 """`twinmem doctor`, on this machine and on the figures of worse ones."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -38,6 +39,7 @@ def test_a_working_machine_passes(capsys, quick):
     assert 0 < memory["usable_bytes"] <= memory["total_bytes"]
     assert min(checks["link"]["figures"].values()) > 0
     assert checks["cpu_update"]["figures"]["parameters_per_second"] > 0
+    assert 1 <= checks["cpu_update"]["figures"]["cores"] <= len(os.sched_getaffinity(0))
     assert checks["training"]["figures"]["evictions"] > 0
     assert all((check["fix"] is None) == (check["status"] == "ok") for check in checks.values())
 
@@ -110,29 +112,11 @@ def test_a_tight_container_is_noticed(monkeypatch, usable, status):
 
 
 @pytest.mark.parametrize(
-    ("threads", "quota", "fix"),
-    [(8, None, None), (1, None, "torchrun"), (8, 1.5, "OMP_NUM_THREADS=2"), (1, 1.0, None)],
+    ("threads", "cores", "fix"),
+    [(8, 16, None), (1, 16, "torchrun"), (8, 2, "OMP_NUM_THREADS=2"), (1, 1, None)],
 )
-def test_threads_are_compared_with_usable_cores(monkeypatch, quick, threads, quota, fix):
-    monkeypatch.setattr(_doctor.os, "sched_getaffinity", lambda _: range(16))
+def test_threads_are_compared_with_usable_cores(monkeypatch, quick, threads, cores, fix):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(_doctor, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(_core, "describe_machine", lambda: {"usable_cores": cores})
     found = _doctor._check_cpu().fix
     assert found is None if fix is None else fix in found
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "quota"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2.5),
-        ("0::/", {"cpu.max": "max 100000"}, None),
-        ("2:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
-        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, None),
-    ],
-)
-def test_the_cpu_quota_is_read_from_either_kind_of_cgroup(tmp_path, groups, files, quota):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": f"5:memory:/m\n{groups}"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert _doctor.cpu_quota(tmp_path) == quota

@@ -6,7 +6,6 @@ import argparse
 import copy
 import dataclasses
 import json
-import math
 import os
 import platform
 import textwrap
@@ -50,25 +49,6 @@ def _words(path: Path) -> list[str]:
         return path.read_text(encoding="utf-8", errors="replace").split()
     except OSError:
         return []
-
-
-def cpu_quota(root: Path = Path("/")) -> float | None:
-    """The cores' worth of time that the process's cgroups allow, if they set a limit."""
-    quotas = []
-    for line in _words(root / "proc/self/cgroup"):
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(group.lstrip("/"))
-        for each in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / each
-            limit = _words(folder / "cpu.max") or [
-                *_words(folder / "cpu.cfs_quota_us"),
-                *_words(folder / "cpu.cfs_period_us"),
-            ]
-            if len(limit) == 2 and all(word.isdecimal() for word in limit):
-                quotas.append(int(limit[0]) / int(limit[1]))
-    return min(quotas, default=None)
 
 
 def _check_versions() -> Finding:
@@ -173,8 +153,7 @@ def _check_link(link: dict[str, Any], emulated: bool) -> Finding:
 
 
 def _check_cpu() -> Finding:
-    threads, quota = torch.get_num_threads(), cpu_quota()
-    cores = min(len(os.sched_getaffinity(0)), math.ceil(quota) if quota else math.inf)
+    threads, cores = torch.get_num_threads(), _core.describe_machine()["usable_cores"]
     rate, simd = _core.measure_cpu_update_rate(), _core.simd_level()
     finding = Finding(
         f"{rate / 1e9:.2f} billion parameters/s ({simd}, threads: {threads}, cores: {cores})",
