@@ -22,8 +22,9 @@ void call_from_torch(const Callback& callback, const Arguments&... arguments) {
 struct GradientHook final : ag::PostAccumulateGradHook {
   void operator()(const ag::Variable& weight) override {
     const GradientCallback own = callback;
+    const bool is_new = weight.grad().use_count() == 1;
     if (users) (*users)(weight);
-    call_from_torch(own, weight);
+    call_from_torch(own, weight, is_new);
   }
 
   std::unique_ptr<ag::PostAccumulateGradHook> users;

@@ -11,7 +11,8 @@ class Tensor;
 // All that twinmem needs of autograd's internals, which change with the PyTorch version.
 namespace twinmem::detail {
 
-using GradientCallback = std::function<void(const at::Tensor& weight)>;
+/// `is_new` says that nothing but the weight refers to the gradient, as after autograd made it.
+using GradientCallback = std::function<void(const at::Tensor& weight, bool is_new)>;
 
 /// Has `callback` run whenever a gradient has reached `weight.grad()`, after the user's own hook.
 /// It replaces an earlier one, and null removes it.

@@ -6,6 +6,7 @@
 #include <twinmem/runtime/detail/model_data.h>
 #include <twinmem/runtime/detail/pins.h>
 #include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/log.h>
 #include <twinmem/stateful_tensor/detail/tensors.h>
 
 namespace twinmem::detail {
@@ -19,6 +20,12 @@ bool movable(const at::Tensor& tensor) {
   return tensor.defined() && tensor.layout() == c10::kStrided && !tensor.is_nested() &&
          (tensor.is_cpu() || tensor.is_cuda()) && !tensor.key_set().has(c10::DispatchKey::Python) &&
          tensor.numel() > 0 && tensor.storage().nbytes() > 0;
+}
+
+/// Whether its memory can be reached through another tensor.
+bool shared(const at::Tensor& tensor) {
+  const bool own_base = tensor.is_view() && tensor._base().use_count() == 1;
+  return holder_count(tensor) > (own_base ? 2 : 1);
 }
 
 /// `set_data`, which also crosses to and from the meta device.
@@ -56,7 +63,8 @@ void ModelData::check(const ModelTensors& model) const {
       }
       check_dense(tensor, text("managing ", name).c_str());
       if (block_of(tensor) != nullptr) {
-        fail<StateError>(name, " is already managed. Close its runtime first");
+        fail<StateError>(name, " is already managed. Close its runtime first. ",
+                         "Models that share an optimizer are managed together, in a ModuleList");
       }
     }
   }
@@ -239,12 +247,16 @@ void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKi
     const NamedTensor named{name, tensor};
     const SharedRange range(named);
     const c10::Storage& storage = tensor.storage();
-    // A part of a larger buffer gets a storage of its own. So does memory that NumPy points at.
     const bool whole = 2 * range.bytes() > static_cast<std::int64_t>(storage.nbytes());
-    if (tensor.device() == engine_.backend().torch_device() && whole && storage.resizable()) {
+    // Memory that cannot be resized may be NumPy's.
+    if (tensor.device() != engine_.backend().torch_device() || !storage.resizable()) {
+      take_copy(range, kind);
+    } else if (whole && (kind != TensorKind::Gradient || !shared(tensor))) {
       take_in_place(tensor, name, kind, false);
     } else {
-      take_copy(range, kind);
+      // Even a whole gradient may be a bucket that a collective works on, with no op to tell of it.
+      take_part(tensor, name, kind);
+      return;
     }
   } else if (block->owner() != &engine_) {
     fail<StateError>(name,
@@ -252,6 +264,27 @@ void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKi
   }
   set_key(tensor, true);
   remember(tensor, name);
+}
+
+void ModelData::take_part(const at::Tensor& tensor, const std::string& name, TensorKind kind) {
+  remember(tensor, name);
+  const FlatBuffers::Parts parts = flat_buffers_.add(tensor, name, kind);
+  for (const SharedRange& range : shared_ranges(parts.tensors)) {
+    take_copy(range, parts.kinds.at(range.tensors[0] - parts.tensors.data()));
+    for (const NamedTensor* member : range.tensors) set_key(member->tensor, true);
+  }
+}
+
+void ModelData::point_out_views() {
+  const std::string name = flat_buffers_.any_waiting();
+  if (name.empty() || std::exchange(warned_of_views_, true)) return;
+  log(LogLevel::Warning, name, " is a view of a buffer that other tensors share, so it stays on ",
+      "the device and counts as no model data. Assign a clone to let it move");
+}
+
+void ModelData::forget_tensors() {
+  records_.clear();
+  flat_buffers_ = {};
 }
 
 void ModelData::take_apart(const at::Tensor& tensor, const std::string& name, TensorKind kind) {

@@ -8,6 +8,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <twinmem/runtime/detail/engine.h>
+#include <twinmem/runtime/detail/flat_buffers.h>
 #include <twinmem/runtime/detail/sharing.h>
 
 namespace twinmem::detail {
@@ -30,7 +31,8 @@ class ModelData {
   /// Ends the loading of a model. If that failed, what was on the meta device returns there.
   void end_loading(bool filled);
 
-  /// Manages a tensor that may be managed already, or may have been given other memory.
+  /// Manages a tensor that may be managed already, or may have been given other memory. A view of a
+  /// buffer that others refer to is left where it is.
   void take(const at::Tensor& tensor, const std::string& name, TensorKind kind);
   /// Manages a tensor that the iteration has just made and that nothing else writes.
   void take_new(const at::Tensor& tensor, const std::string& name, TensorKind kind);
@@ -45,7 +47,9 @@ class ModelData {
   /// The tensors that were taken and still exist.
   [[nodiscard]] std::vector<at::Tensor> tensors() const;
   /// Drops the weak references to them, which stand in the way of `torch.utils.swap_tensors`.
-  void forget_tensors() { records_.clear(); }
+  void forget_tensors();
+  /// Warns, once, of a tensor that `take` had to leave where it is.
+  void point_out_views();
   /// Where the weights were when they were taken.
   [[nodiscard]] c10::Device origin() const { return origin_; }
 
@@ -61,12 +65,16 @@ class ModelData {
                      bool is_new);
   /// Copies tensors that share bytes into one new storage.
   void take_copy(const SharedRange& range, TensorKind kind);
+  /// Copies the parts of the buffer that `tensor` is in, if nothing else refers to it.
+  void take_part(const at::Tensor& tensor, const std::string& name, TensorKind kind);
   void move_to_device(const at::Tensor& tensor);
 
   Engine& engine_;
   absl::flat_hash_map<const c10::TensorImpl*, Record> records_;
   /// Tensors that wait for their values, each with its former self on the meta device.
   std::vector<std::pair<at::Tensor, at::Tensor>> unfilled_;
+  FlatBuffers flat_buffers_;
+  bool warned_of_views_ = false;
   std::size_t records_after_purge_ = 0;
   c10::Device origin_ = c10::kCPU;
 };

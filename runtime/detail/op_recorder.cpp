@@ -68,7 +68,7 @@ void OpRecorder::start(StandIns& model) {
     parameters_.push_back({weight});
     by_storage_[weight.tensor.storage().unsafeGetStorageImpl()].push_back(index);
     if (!weight.tensor.requires_grad() || !weight.tensor.is_leaf()) continue;
-    set_gradient_callback(weight.tensor, [this, index](const at::Tensor& owner) {
+    set_gradient_callback(weight.tensor, [this, index](const at::Tensor& owner, bool /*is_new*/) {
       const Lock inner;
       owner.mutable_grad().reset();
       parameters_[index].arrived = true;

@@ -88,12 +88,14 @@ void RuntimeCore::check_training(std::int64_t extra_bytes, std::int64_t op_bytes
 }
 
 void RuntimeCore::watch_gradient(const at::Tensor& weight) {
-  set_gradient_callback(weight, [self = weak_from_this(),
-                                 name = data_.name_of(weight) + ".grad"](const at::Tensor& owner) {
+  set_gradient_callback(weight, [self = weak_from_this(), name = data_.name_of(weight) + ".grad"](
+                                    const at::Tensor& owner, bool is_new) {
     const Lock lock;
     const auto core = self.lock();
     if (!core || core->closed_) return;
-    if (!core->data_.holds(owner.grad())) {
+    if (!is_new) {
+      core->data_.take(owner.grad(), name, TensorKind::Gradient);
+    } else if (!core->data_.holds(owner.grad())) {
       core->data_.take_new(owner.grad(), name, TensorKind::Gradient);
     }
     core->engine_->gradient_arrived(owner);
@@ -215,6 +217,7 @@ void RuntimeCore::end_iteration() {
   const Lock lock;
   check_open("end_iteration");
   release_finished_collectives();
+  data_.point_out_views();
   engine_->end_iteration([this] {
     // Chunks are of use only to a model that moves.
     if (engine_->accounts().current().evictions > 0 && !std::exchange(packed_, true)) {

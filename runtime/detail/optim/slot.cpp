@@ -4,6 +4,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_join.h>
 
+#include <twinmem/runtime/detail/flat_buffers.h>
 #include <twinmem/runtime/detail/optim/slot.h>
 #include <twinmem/runtime/detail/pins.h>
 #include <twinmem/runtime/detail/runtime_core.h>
@@ -43,14 +44,6 @@ Pins pinned(std::initializer_list<std::pair<at::Tensor, Access>> uses) {
   for (const auto& [tensor, access] : uses) pins.add(tensor, access);
   pins.acquire();
   return pins;
-}
-
-/// Whether more than `known` tensors are on the storage.
-bool has_other_aliases(const at::Tensor& tensor, std::size_t known) {
-  const c10::Storage& storage = tensor.storage();
-  // Once Python has asked for a storage, its object for it stays.
-  const bool wrapped = storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr;
-  return storage.use_count() > known + (wrapped ? 1 : 0);
 }
 
 }  // namespace
@@ -104,12 +97,7 @@ void Slot::bind(Engine* fallback) {
   if (owner == nullptr) owner = fallback;
   if (owner == nullptr || owner->runtime == nullptr || weight_.numel() == 0) {
     conform_state();
-    // Without an engine, all that is known of a write is that there was one.
-    if (weight_._version() != version_ && dtype_of(Extra) == c10::kShort &&
-        state_[Extra].defined()) {
-      state_[Extra].zero_();
-    }
-    version_ = weight_._version();
+    follow_version();
     return;
   }
   engine_ = owner->weak_from_this();
@@ -124,8 +112,19 @@ void Slot::bind(Engine* fallback) {
              values().storage_offset() != weight_.storage_offset()) {
     before_outside_write();
   }
-  values_ = raw_alias(weight_);
+  // An alias of ours would keep a part of a flat buffer from ever being cut loose.
+  const bool left_alone =
+      block_of(weight_) == nullptr && weight_.device() == owner->backend().torch_device();
+  values_ = left_alone ? at::Tensor() : raw_alias(weight_);
   conform_state();
+  if (left_alone) follow_version();
+}
+
+void Slot::follow_version() {
+  if (std::exchange(version_, weight_._version()) != weight_._version() &&
+      dtype_of(Extra) == c10::kShort && state_[Extra].defined()) {
+    state_[Extra].zero_();
+  }
 }
 
 void Slot::unbind() {
@@ -248,9 +247,9 @@ bool Slot::unguarded() const {
            engine_of(*block).residency().entry(block->id()).pins > 0;
   };
   if (engine() == nullptr || loose(values()) || loose(pending->gradient)) return true;
-  if (!block_of(values())->aliases_announced && has_other_aliases(values(), 2)) return true;
+  if (!block_of(values())->aliases_announced && holder_count(values()) > 2) return true;
   return std::any_of(state_.begin(), state_.end(), [&](const at::Tensor& tensor) {
-    return tensor.defined() && (loose(tensor) || has_other_aliases(tensor, 1));
+    return tensor.defined() && (loose(tensor) || holder_count(tensor) > 1);
   });
 }
 

@@ -79,6 +79,8 @@ class Slot {
  private:
   at::Tensor make_part(Part part, Place place);
   void conform_state();
+  /// For a weight that is not managed, all that is known of a write is that there was one.
+  void follow_version();
 
   at::Tensor weight_;
   std::int64_t index_;
