@@ -346,3 +346,17 @@ def test_a_limit_below_a_weight_and_its_gradient_is_refused(device):
         twinmem.OutOfMemoryError, match=r"one op of the optimizer needs .* 0\.0\.weight"
     ):
         twinmem.manage(model, AdamW(model.parameters()), device=device, model_data_limit=12_000)
+
+
+def test_pickling_a_model_runs_all_updates_before_it_reads_a_weight(device):
+    class Witness:
+        def __reduce__(self):
+            volumes.append(runtime.cpu_gpu_move_volume)
+            return int, ()
+
+    volumes = []
+    model, optimizer, runtime = trained(device, model_data_limit=weight_bytes(mlp()) // 4)
+    with runtime:
+        model[0].witness = Witness()
+        torch.save((model, optimizer), io.BytesIO())
+        assert volumes == [runtime.cpu_gpu_move_volume]

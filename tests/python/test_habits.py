@@ -400,6 +400,11 @@ def test_a_scripted_block(device):
     assert_like_plain(device, lambda model, optimizer, _: steps(model, optimizer), build=build)
 
 
+def test_scripting_a_managed_model_names_the_way_out(device):
+    with evicted_model(device) as (model, _, _), pytest.raises(AttributeError, match="before man"):
+        torch.jit.script(model)
+
+
 def test_a_cast_keeps_the_limit_as_it_goes(device):
     with evicted_model(device) as (model, _, rt):
         model.zero_grad()

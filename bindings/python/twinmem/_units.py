@@ -46,14 +46,24 @@ def _keys(module: nn.Module) -> tuple[str, ...]:
 class _Hook:
     """Is hidden from Dynamo, and does nothing in a copy of the model."""
 
-    def __init__(self, method: Callable[..., None]) -> None:
+    def __init__(
+        self, method: Callable[..., None], before_copy: Callable[[], None] | None = None
+    ) -> None:
         self._method = method
+        self._before_copy = before_copy
+
+    def __getattr__(self, name: str) -> Any:
+        # TorchScript asks each hook for its name, to compile it.
+        hint = ", and cannot be scripted. Script the model before manage() or after close()"
+        raise AttributeError(f"twinmem's hook has no {name}{hint if name == '__name__' else ''}")
 
     @torch.compiler.disable
     def __call__(self, _module: nn.Module, *arguments: object) -> None:
         self._method(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._before_copy is not None:
+            self._before_copy()
         # A function that takes anything and returns None, and that unpickles without twinmem.
         return getattr, (contextlib.nullcontext(), "__exit__")
 
@@ -80,11 +90,17 @@ class Unit:
         self._pin_backward = type(module) is not nn.Embedding
         self._on_gpu = core.device.torch_device.type == "cuda"
         self._calls = _Calls()
+        settle = None if name else self._settle
         self._handles = [
-            module.register_forward_pre_hook(_Hook(self._enter), prepend=True),
+            module.register_forward_pre_hook(_Hook(self._enter, settle), prepend=True),
             # Recomputation for a checkpoint ends with an exception once it has what it needs.
             module.register_forward_hook(_Hook(self._leave), always_call=True),
         ]
+
+    def _settle(self) -> None:
+        """`torch.save` tells storages apart by address, so no update may move one halfway."""
+        if not self._core.closed:
+            self._core.quiesce("copying the model")
 
     def _enter(self, _inputs: object) -> None:
         calls = self._calls.open
