@@ -423,3 +423,22 @@ def test_a_moved_checkpoint_loads(device, saved, tmp_path):
     with managed(device) as (model, optimizer, rt):
         rt.load(Path(moved) / INDEX)
         assert optimizer.state[model[0][0].weight]["exp_avg"].shape == (WIDTH, WIDTH)
+
+
+def test_the_users_keys_in_the_state_of_twinmems_adam_are_saved(device, tmp_path):
+    with managed(device, optimizer=deferred_adamw) as (model, optimizer, rt):
+        steps(model, optimizer)
+        optimizer.state[model[0][0].weight]["slow"] = model[0][0].weight.detach().clone()
+        rt.save(tmp_path)
+        steps(model, optimizer)
+        expected = snapshot(model, optimizer)
+    with managed(device, optimizer=deferred_adamw) as (model, optimizer, rt):
+        rt.load(tmp_path)
+        steps(model, optimizer)
+        assert_same_bits(snapshot(model, optimizer), expected)
+
+
+def test_a_counter_in_extra_stays_one(device, tmp_path):
+    with managed(device) as (_, optimizer, rt):
+        rt.save(tmp_path, torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 3]).state_dict())
+        assert list(rt.load(tmp_path)["milestones"].elements()) == [3, 3]

@@ -1,12 +1,23 @@
 """Stock and unknown optimizers, each beside plain PyTorch."""
 
+import collections
 import itertools
 
 import pytest
 import torch
 
-from support import TORCH_DEVICE, WIDTH, mlp, mlp_loss, train
-from twins import assert_like_plain, sgd
+import twinmem
+from support import (
+    TORCH_DEVICE,
+    WIDTH,
+    assert_same_bits,
+    mlp,
+    mlp_loss,
+    snapshot,
+    train,
+    weight_bytes,
+)
+from twins import adamw, assert_like_plain, deferred_adamw, sgd, steps
 
 
 class Lion(torch.optim.Optimizer):
@@ -73,3 +84,75 @@ def test_an_optimizer_with_a_closure(device):
     assert_like_plain(
         device, run, optimizer=lambda m: torch.optim.LBFGS(m.parameters(), max_iter=3)
     )
+
+
+@pytest.mark.parametrize("make", [adamw, deferred_adamw])
+def test_a_replaced_optimizer_is_let_go(device, make, tmp_path):
+    def phases(model, optimizer, rt):
+        for _ in range(3):
+            optimizer = make(model)
+            rt.manage_optimizer(optimizer)
+            steps(model, optimizer, 3)
+        yield from snapshot(model, optimizer).values()
+
+    assert_like_plain(device, phases, optimizer=make)
+    model = mlp()
+    with twinmem.manage(model, device=device) as rt:
+        list(phases(model, None, rt))
+        assert len(rt.history) == 9
+        assert rt.model_bytes("host") + rt.model_bytes() == 4 * weight_bytes(model)
+        rt.save(tmp_path)
+    model = mlp()
+    optimizer = make(model)
+    with twinmem.manage(model, optimizer, device) as rt:
+        rt.load(tmp_path)
+        assert optimizer.state[model[0][0].weight]["step"] == 3
+
+
+def test_an_iteration_does_not_wait_for_an_optimizer_that_was_superseded(device):
+    model = mlp()
+    first, second = adamw(model), adamw(model)
+    with twinmem.manage(model, first, device) as rt:
+        steps(model, first)
+        rt.manage_optimizer(second)
+        steps(model, second, 3)
+        assert len(rt.history) == 5
+
+
+class Lookahead(torch.optim.Optimizer):
+    """As such wrappers are often written, it never calls the constructor of its base class."""
+
+    def __init__(self, inner, attribute):
+        vars(self)[attribute] = inner
+        self.attribute, self.state = attribute, collections.defaultdict(dict)
+        self.param_groups, self.defaults = inner.param_groups, inner.defaults
+
+    def zero_grad(self):
+        vars(self)[self.attribute].zero_grad()
+
+    @torch.no_grad()
+    def step(self):
+        vars(self)[self.attribute].step()
+        self.state["count"] = self.state.get("count", 0) + 1
+        for weight in self.param_groups[0]["params"] if self.state["count"] % 2 else ():
+            slow = self.state[weight].setdefault("slow", weight.clone())
+            weight.copy_(slow.lerp_(weight, 0.5))
+
+
+@pytest.mark.parametrize("make", [adamw, deferred_adamw])
+@pytest.mark.parametrize("attribute", ["optimizer", "base_optimizer"])
+def test_a_wrapper_and_what_it_wraps_resume_exactly(device, make, attribute, tmp_path):
+    def run(resumes):
+        model = mlp()
+        optimizer = Lookahead(make(model), attribute)
+        with twinmem.manage(model, optimizer, device, model_data_limit=weight_bytes(model)) as rt:
+            if resumes:
+                rt.load(tmp_path)
+            else:
+                steps(model, optimizer, 3)
+                rt.save(tmp_path)
+            steps(model, optimizer, 3)
+            return snapshot(model, optimizer)
+
+    expected = run(resumes=False)
+    assert_same_bits(run(resumes=True), expected)

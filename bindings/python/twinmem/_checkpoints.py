@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from twinmem import _errors
 from twinmem._core import CheckpointWriter, Piece
 from twinmem._core import Runtime as CoreRuntime
 from twinmem._errors import InvalidArgumentError
 from twinmem._loading import checked_path, open_reader
+from twinmem._optimizers import ManagedOptimizers
 from twinmem._parts import MODEL, Part, match, model_parts, saved_name, some_of
 from twinmem._plain_data import Node, decode, encode
 from twinmem._saved_optimizer import SavedOptimizer, Shelf
@@ -23,8 +25,6 @@ from twinmem._traces import PathLike
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-    from twinmem._runtime import Step
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class CheckpointMethods:
 
     _core: CoreRuntime
     _model: nn.Module
-    _steps: list[Step]
+    _optimizers: ManagedOptimizers
     _checkpoint_group: ProcessGroup | None = None
 
     def save(self, folder: PathLike, extra: Any = None) -> None:
@@ -48,6 +48,7 @@ class CheckpointMethods:
         writers: list[CheckpointWriter] = []
 
         def begin() -> str:
+            self._optimizers.let_go_of_dropped()
             self._flush("save")
             if rank == 0:
                 writers.append(CheckpointWriter(path))
@@ -93,9 +94,7 @@ class CheckpointMethods:
         """For a subclass that keeps copies of the weights."""
 
     def _flush(self, operation: str) -> None:
-        for step in self._steps:
-            if hasattr(step, "flush"):
-                step.flush()
+        self._optimizers.flush()
         self._core.quiesce(operation)
 
     @property
@@ -122,16 +121,23 @@ class CheckpointMethods:
                 raise getattr(_errors, report[0], _errors.Error)(f"on rank {rank}: {report[1]}")
         return [result for result, _ in shares]
 
+    def _optimizers_by_kind(self) -> dict[str, list[Optimizer]]:
+        return {
+            "optimizer": [step.optimizer for step in self._optimizers.steps],
+            "companion": self._optimizers.unmanaged(),
+        }
+
     def _describe(self, extra: Any) -> tuple[list[Piece], Node]:
         rank, device = self._rank, self._core.device.torch_device
         parts = self._checkpoint_parts()
         pieces = [part.piece(MODEL) for part in parts if part.is_written_by(rank)]
-        description: Node = {"optimizers": []}
-        for index, step in enumerate(self._steps):
-            shelf = Shelf(f"optimizer{index}", device)
-            saved = SavedOptimizer(step.optimizer, parts, shelf)
-            description["optimizers"].append(saved.describe(rank))
-            pieces += shelf.pieces
+        description: Node = {}
+        for kind, optimizers in self._optimizers_by_kind().items():
+            described = description[f"{kind}s"] = []
+            for index, optimizer in enumerate(optimizers):
+                shelf = Shelf(f"{kind}{index}", device)
+                described.append(SavedOptimizer(optimizer, parts, shelf).describe(rank))
+                pieces += shelf.pieces
         shelf = Shelf("extra", device)
         random = {"cpu": torch.get_rng_state()}
         if device.type == "cuda":
@@ -164,7 +170,7 @@ class _Load:
                 f"{path} lacks {some_of(part.names[0] for part in missing)}. Build the model as it "
                 "was when it was saved"
             )
-        resumes = reader.is_checkpoint and optimizers and bool(runtime._steps)
+        resumes = reader.is_checkpoint and optimizers and bool(runtime._optimizers.steps)
         reader.check([part.piece(MODEL) for part in self._parts], convert=not resumes)
         if reader.is_checkpoint:
             with _understood(path):
@@ -181,7 +187,7 @@ class _Load:
             raise InvalidArgumentError(f"the checkpoint lacks {some_of(lacking)}")
         if not optimizers:
             return
-        if not runtime._steps:
+        if not runtime._optimizers.steps:
             if saved["optimizers"]:
                 warnings.warn(
                     "the checkpoint has optimizer state, but no optimizer is managed yet, so only "
@@ -189,19 +195,34 @@ class _Load:
                     stacklevel=6,
                 )
             return
-        if len(saved["optimizers"]) != len(runtime._steps):
-            raise InvalidArgumentError(
-                f"the checkpoint has {len(saved['optimizers'])} optimizers, but the runtime "
-                f"{len(runtime._steps)}. Pass optimizers=False to load the weights alone"
-            )
-        for index, step in enumerate(runtime._steps):
-            section = f"optimizer{index}"
-            shelf = Shelf(section, self._device, self._reader.types(section))
-            self._optimizers.append(SavedOptimizer(step.optimizer, parts, shelf))
-            self._optimizers[-1].check(saved["optimizers"][index], self._reader)
+        if len(saved["optimizers"]) < len(runtime._optimizers.steps):
+            runtime._optimizers.let_go_of_dropped()
+        for kind, present in runtime._optimizers_by_kind().items():
+            self._check_optimizers(kind, present, saved.get(f"{kind}s", []), parts)
         group = runtime._checkpoint_group
         if len(saved["random"]) == (1 if group is None else group.size()):
             self._random = dict(decode(saved["random"][runtime._rank], fetch))
+
+    def _check_optimizers(
+        self, kind: str, present: list[Optimizer], saved: list[Node], parts: list[Part]
+    ) -> None:
+        if kind == "companion" and len(saved) != len(present):
+            warnings.warn(
+                f"the checkpoint has {len(saved)} optimizers that wrap or lie inside the managed "
+                f"ones, but the runtime {len(present)}, so their state was not loaded",
+                stacklevel=7,
+            )
+            return
+        if len(saved) != len(present):
+            raise InvalidArgumentError(
+                f"the checkpoint has {len(saved)} optimizers, but the runtime {len(present)}. "
+                "Pass optimizers=False to load the weights alone"
+            )
+        for index, optimizer in enumerate(present):
+            section = f"{kind}{index}"
+            shelf = Shelf(section, self._device, self._reader.types(section))
+            self._optimizers.append(SavedOptimizer(optimizer, parts, shelf))
+            self._optimizers[-1].check(saved[index], self._reader)
 
     def reserve(self) -> None:
         for optimizer in self._optimizers:
@@ -210,7 +231,8 @@ class _Load:
     def read(self) -> None:
         runtime, reader = self._runtime, self._reader
         # An optimizer that keeps more precision than the weights must hear of each write.
-        announce = not self._optimizers and any(hasattr(step, "flush") for step in runtime._steps)
+        steps = runtime._optimizers.steps
+        announce = not self._optimizers and any(hasattr(step, "flush") for step in steps)
         for part in self._parts:
             with runtime._core.use([part.owner] if announce else [], True):
                 reader.read([part.piece(MODEL)])
@@ -235,8 +257,9 @@ def _joined(descriptions: list[Node]) -> Node:
     whole = descriptions[0]
     for other in descriptions[1:]:
         whole["random"] += other["random"]
-        for optimizer, share in zip(whole["optimizers"], other["optimizers"], strict=True):
-            optimizer["state"] |= share["state"]
+        for kind in ("optimizers", "companions"):
+            for optimizer, share in zip(whole[kind], other[kind], strict=True):
+                optimizer["state"] |= share["state"]
     return whole
 
 

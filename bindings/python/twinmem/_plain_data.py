@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,12 +29,12 @@ def encode(value: Any, name: str, store: Callable[[str, torch.Tensor], Node]) ->
         items = [encode(item, f"{name}.{i}", store) for i, item in enumerate(value)]
         return {"tuple": items} if isinstance(value, tuple) else items
     if isinstance(value, Mapping):
-        return {
-            "dict": [
-                [encode(key, f"{name} key {i}", store), encode(item, f"{name}.{key}", store)]
-                for i, (key, item) in enumerate(value.items())
-            ]
-        }
+        pairs = [
+            [encode(key, f"{name} key {i}", store), encode(item, f"{name}.{key}", store)]
+            for i, (key, item) in enumerate(value.items())
+        ]
+        # MultiStepLR keeps its milestones in one.
+        return {"dict": pairs, "counter": True} if isinstance(value, Counter) else {"dict": pairs}
     raise InvalidArgumentError(
         f"cannot save {name}, of type {type(value).__name__}: a checkpoint holds tensors, numbers, "
         "strings, and lists, tuples and dicts of these"
@@ -52,5 +53,6 @@ def decode(node: Any, fetch: Callable[[Node], torch.Tensor]) -> Any:
     if "tuple" in node:
         return tuple(decode(item, fetch) for item in node["tuple"])
     if "dict" in node:
-        return {decode(key, fetch): decode(item, fetch) for key, item in node["dict"]}
+        items = {decode(key, fetch): decode(item, fetch) for key, item in node["dict"]}
+        return Counter(items) if node.get("counter") else items
     return fetch(node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -15,8 +15,8 @@ from twinmem import _core
 from twinmem._checkpoints import CheckpointMethods
 from twinmem._errors import InvalidArgumentError
 from twinmem._loading import Filler, Initialiser
+from twinmem._optimizers import ManagedOptimizers, check_optimizer, unwrapped
 from twinmem._placement import PolicyLike
-from twinmem._stepping import ManagedStep, is_managed_step
 from twinmem._swapping import SwapGuard
 from twinmem._traces import PathLike, TraceMethods
 from twinmem._units import Reminder, hook_units, structure_of, tensors_to_use
@@ -33,15 +33,6 @@ Size = int | float | str
 _open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 
-class Step(Protocol):
-    """What ties one optimizer to a runtime. It may have a `flush` for updates that it put off."""
-
-    @property
-    def optimizer(self) -> Optimizer: ...
-
-    def remove(self) -> None: ...
-
-
 class Runtime(TraceMethods, CheckpointMethods):
     """Places a model's weights, gradients and optimizer state. Get one from `manage`."""
 
@@ -50,8 +41,7 @@ class Runtime(TraceMethods, CheckpointMethods):
         self._model = model
         self._units = hook_units(core, model, self)
         self._structure = structure_of(model)
-        self._steps: list[Step] = []
-        self._stepped: set[Step] = set()
+        self._optimizers = ManagedOptimizers(core, self.end_iteration)
         self._reminder = Reminder(model)
         self._swap_guard: SwapGuard | None = SwapGuard(core, model)
         _open_runtimes.add(self)
@@ -59,37 +49,26 @@ class Runtime(TraceMethods, CheckpointMethods):
     def manage_optimizer(self, optimizer: Optimizer) -> None:
         """Manages the optimizer's state, and ends an iteration at its `step()`.
 
-        With several optimizers, the iteration ends when all have stepped or one steps again.
+        With several optimizers, the iteration ends when all have stepped or one steps again. An
+        earlier optimizer that the program no longer refers to is let go, with its state.
         """
-        _check_optimizer(optimizer)
-        optimizer = _unwrapped(optimizer)
-        if any(step.optimizer is optimizer for step in self._steps):
+        check_optimizer(optimizer)
+        if self._optimizers.has(optimizer):
             return
         self._reminder.cancel()
         self._follow_structure()
-        if hasattr(optimizer, "_twinmem_attach"):
-            self._steps.append(optimizer._twinmem_attach(self._core, self._after_step))
-        else:
-            self._steps.append(ManagedStep(self._core, optimizer, self._after_step))
+        self._optimizers.add(optimizer)
 
     def _keep_only(self, optimizer: Optimizer) -> None:
         """Lets go of the other optimizers, for a caller that has replaced them."""
-        kept = _unwrapped(optimizer)
-        for step in [step for step in self._steps if step.optimizer is not kept]:
-            self._flush("replacing an optimizer")
-            self._steps.remove(step)
-            self._stepped.discard(step)
-            step.remove()
-
-    def _after_step(self, step: Step) -> None:
-        again = step in self._stepped
-        self._stepped.add(step)
-        if again or len(self._stepped) == len(self._steps):
-            self.end_iteration()
+        for step in list(self._optimizers.steps):
+            if step.optimizer is not unwrapped(optimizer):
+                self._flush("replacing an optimizer")
+                self._optimizers.remove(step)
 
     def end_iteration(self) -> None:
         """Ends the iteration. Only a loop without a managed optimizer needs to call it."""
-        self._stepped.clear()
+        self._optimizers.begin_iteration()
         for unit in self._units:
             unit.forget_calls()
         self._reminder.cancel()
@@ -131,9 +110,7 @@ class Runtime(TraceMethods, CheckpointMethods):
 
         Tensors return to the device they came from, or to the CPU if they do not fit there.
         """
-        for step in self._steps:
-            if hasattr(step, "flush"):
-                step.flush()
+        self._optimizers.flush()
         managed = next(filter(self._core.holds, self._model.parameters()), None)
         self._core.close()
         if managed is not None and managed.is_cpu and self.device.type == "cuda":
@@ -146,8 +123,8 @@ class Runtime(TraceMethods, CheckpointMethods):
         self._reminder.cancel()
         while self._units:
             self._units.pop().remove()
-        while self._steps:
-            self._steps.pop().remove()
+        while self._optimizers.steps:
+            self._optimizers.remove(self._optimizers.steps[-1])
 
     def __enter__(self) -> Runtime:
         return self
@@ -210,27 +187,6 @@ def runtime_of(tensor: torch.Tensor) -> Runtime | None:
     return None
 
 
-def _check_optimizer(optimizer: object) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise InvalidArgumentError(
-            f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}"
-        )
-
-
-def _unwrapped(optimizer: Optimizer) -> Optimizer:
-    """The optimizer inside a wrapper that shares its groups, such as Accelerate's."""
-    inner = getattr(optimizer, "optimizer", None)
-    if not isinstance(inner, Optimizer) or inner.param_groups is not optimizer.param_groups:
-        return optimizer
-    # With a gradient scaler, Accelerate puts back the `step` that it found after every step.
-    found = getattr(optimizer, "_optimizer_original_step_method", None)
-    if found is not None and not hasattr(inner, "_twinmem_attach") and not is_managed_step(found):
-        raise InvalidArgumentError(
-            "with fp16, the optimizer must be managed before accelerator.prepare() wraps it"
-        )
-    return _unwrapped(inner)
-
-
 def manage(
     model: nn.Module,
     optimizer: Optimizer | None = None,
@@ -268,7 +224,7 @@ def manage(
     if not isinstance(model, nn.Module):
         raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
     if optimizer is not None:
-        _check_optimizer(optimizer)
+        check_optimizer(optimizer)
     parameters, buffers = list(model.named_parameters()), list(model.named_buffers())
     for name, tensor in parameters + buffers:
         if nn.parameter.is_lazy(tensor):

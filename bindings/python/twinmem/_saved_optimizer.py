@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from twinmem import _core
+from twinmem._adam_state import CORE_KEYS
 from twinmem._errors import InvalidArgumentError
 from twinmem._parts import Part, some_of
 from twinmem._plain_data import Node, decode, encode
@@ -59,6 +60,7 @@ class SavedOptimizer:
         self._parts = {weight: owned[weight] for weight in weights}
         self._groups: list[dict[str, Any]] = []
         self._state: dict[torch.Tensor, dict[Any, Any]] = {}
+        self._shared_state: dict[Any, Any] = {}
         self._saved: Node = {}
         self._large: list[tuple[torch.Tensor, Any]] = []
 
@@ -87,7 +89,10 @@ class SavedOptimizer:
                     options[key] = encode(group[key], f"group {index}.{key}", shelf.store)
             groups.append({"weights": self._names(group), "options": options})
         extra: Node = getattr(optimizer, "_twinmem_checkpoint_extra", dict)()
-        return {"kind": self._kind, "groups": groups, "state": state, "extra": extra}
+        whole = {"kind": self._kind, "groups": groups, "state": state, "extra": extra}
+        if shared := {k: v for k, v in optimizer.state.items() if not torch.is_tensor(k)}:
+            whole["shared_state"] = encode(shared, "the optimizer's state", shelf.store)
+        return whole
 
     def _describe_value(self, part: Part, key: Any, value: Any) -> list[Any]:
         name = f"{part.names[0]}.{key}"
@@ -119,6 +124,7 @@ class SavedOptimizer:
             options = by_weights[names]["options"]
             self._groups.append({k: decode(v, self._shelf.fetch) for k, v in options.items()})
         self._shelf.pieces += [part.piece(self._shelf.section) for part in self._outsiders]
+        self._shared_state = decode(saved.get("shared_state", {"dict": []}), self._shelf.fetch)
         planned = self._plan_state()
         reader.check(self._shelf.pieces + planned, convert=False)
 
@@ -158,7 +164,7 @@ class SavedOptimizer:
             present = optimizer.state.get(weight, {}).get(key)
             if torch.is_tensor(present) and _same_type(present, wanted):
                 self._state[weight][key] = present
-            elif prepare is not None:
+            elif prepare is not None and key in CORE_KEYS:
                 raise InvalidArgumentError(
                     f"the optimizer keeps no {wanted.dtype} {key} for "
                     f"{self._parts[weight][0].names[0]}. Build it as it was when it was saved"
@@ -174,7 +180,7 @@ class SavedOptimizer:
         for group, options in zip(optimizer.param_groups, self._groups, strict=True):
             group.update(options)
         optimizer.state.clear()
-        optimizer.state.update(self._state)
+        optimizer.state.update(self._state | self._shared_state)
         if hasattr(optimizer, "_twinmem_restore_extra"):
             optimizer._twinmem_restore_extra(self._saved["extra"])
 

@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from twinmem import _core
 from twinmem._core import RankStats, ShardedParam, ShardedTensor
 from twinmem._errors import InvalidArgumentError, StateError
+from twinmem._optimizers import check_optimizer, unwrapped
 from twinmem._parts import Part
-from twinmem._runtime import Runtime, Size, _check_optimizer, _unwrapped
+from twinmem._runtime import Runtime, Size
 from twinmem._sharded_step import ShardedStep, check_elementwise
 from twinmem._traces import PathLike
 from twinmem._units import _Hook, tensors_to_use
@@ -71,8 +72,8 @@ class ShardedRuntime(Runtime):
 
     def manage_optimizer(self, optimizer: Optimizer) -> None:
         """Has the optimizer step this rank's shares. It must update each element on its own."""
-        _check_optimizer(optimizer)
-        optimizer = _unwrapped(optimizer)
+        check_optimizer(optimizer)
+        given, optimizer = optimizer, unwrapped(optimizer)
         if any(step.optimizer is optimizer for step in self._sharded_steps):
             return
         check_elementwise(optimizer)
@@ -81,7 +82,7 @@ class ShardedRuntime(Runtime):
         undo = step.cut_state()
         try:
             with self._sharded.local_shares():
-                super().manage_optimizer(optimizer)
+                super().manage_optimizer(given)
         except BaseException:
             undo()
             raise
@@ -246,7 +247,7 @@ def manage_sharded(
     if not isinstance(sharding, Sharding | None):
         raise InvalidArgumentError(f"expected a twinmem.Sharding, not {type(sharding).__name__}")
     if optimizer is not None:
-        check_elementwise(_unwrapped(optimizer))
+        check_elementwise(unwrapped(optimizer))
     weights, buffers = list(model.named_parameters()), list(model.named_buffers())
     _check_no_gradient_hooks(weights)
     chosen = dataclasses.asdict(sharding or Sharding())

@@ -48,6 +48,7 @@ class ManagedStep:
         self, core: _core.Runtime, optimizer: Optimizer, stepped: Callable[[ManagedStep], None]
     ) -> None:
         self.optimizer = optimizer
+        self.wrapper: Optimizer | None = None
         self._core = core
         self._stepped = stepped
         self._replaced = vars(optimizer).get("step")
@@ -70,10 +71,13 @@ class ManagedStep:
             return self._step(*args, **kwargs)
 
         vars(step)["_twinmem_step"] = True
-        self._hooks = [
-            optimizer.register_load_state_dict_pre_hook(self._load_to_host),
-            optimizer.register_load_state_dict_post_hook(lambda _: self._take_all()),
-        ]
+        self._hooks = []
+        # A wrapper may never have called the constructor of its base class.
+        if hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks"):
+            self._hooks = [
+                optimizer.register_load_state_dict_pre_hook(self._load_to_host),
+                optimizer.register_load_state_dict_post_hook(lambda _: self._take_all()),
+            ]
         self._method = types.MethodType(step, optimizer)
         vars(optimizer)["step"] = self._method
 

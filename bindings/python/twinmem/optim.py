@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -11,6 +12,7 @@ import torch
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from twinmem import _core
+from twinmem._adam_state import CORE_KEYS, AdamState, plain
 from twinmem._errors import InvalidArgumentError
 from twinmem._runtime import runtime_of
 
@@ -27,6 +29,7 @@ class _Attachment:
 
     optimizer: Adam
     stepped: Callable[[Any], None]
+    wrapper: Optimizer | None = None
 
     def flush(self) -> None:
         self.optimizer.flush()
@@ -112,7 +115,7 @@ class Adam(Optimizer):
     def _start(self) -> None:
         self._core = _core.Adam(_describe(self.param_groups), *self._options)
         self._attachments: list[_Attachment] = []
-        self._shown: _State | None = None
+        self._state = AdamState(self._core, self._weights)
         self._find_runtime()
 
     def _weights(self) -> list[torch.Tensor]:
@@ -147,15 +150,15 @@ class Adam(Optimizer):
             # A sharded runtime has just wrapped this method, to show it the weights' shares.
             self.step()
             return loss
-        self._take_shown_state()
+        self._state.take_changes()
         self._core.step(_describe(self.param_groups), getattr(self, "grad_scale", None))
         for attachment in self._attachments:
             attachment.stepped(attachment)
         return loss
 
     def flush(self) -> None:
-        """Launches all queued updates. No result depends on it; it is for timing a run's end."""
-        self._take_shown_state()
+        """Launches all queued updates. It is for timing a run's end, and for raw reads."""
+        self._state.take_changes()
         self._core.flush()
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
@@ -189,45 +192,29 @@ class Adam(Optimizer):
         if weight.dtype == torch.float16:
             extra = extra.clone()
             return torch.where(extra.half() == wide, extra, wide)
-        return wide.view(torch.int32).add_(extra).view(torch.float32)
-
-    # The core owns the state. `state` shows aliases of it until the next step, which takes over
-    # whatever was assigned there.
+        joined = (wide.view(torch.int32) + extra).view(torch.float32)
+        # As in the update: an unseen write can leave a negative remainder beside a zero.
+        return torch.where(joined.signbit() == wide.signbit(), joined, wide)
 
     @property
     def state(self) -> _State:
-        if self._shown is None:
-            self._shown = defaultdict(dict)
-            for weight in self._weights():
-                step, exp_avg, exp_avg_sq, extra = self._core.state(weight)
-                if exp_avg is None:
-                    continue
-                self._shown[weight] = {
-                    "step": torch.tensor(float(step), dtype=torch.float32, device="cpu"),
-                    "exp_avg": exp_avg,
-                    "exp_avg_sq": exp_avg_sq,
-                }
-                if extra is not None:
-                    self._shown[weight][_extra_key(weight)] = extra
-        return self._shown
+        self._state.show()
+        return self._state.dicts
 
     @state.setter
     def state(self, state: _State) -> None:
-        self._shown = state
-
-    def _take_shown_state(self) -> None:
-        if self._shown is not None:
-            self._load({weight: self._shown.get(weight, {}) for weight in self._weights()})
-
-    def _load(self, state: Mapping[torch.Tensor, Any]) -> None:
-        for weight, own in state.items():
-            tensors = (own.get(key) for key in ("exp_avg", "exp_avg_sq", _extra_key(weight)))
-            self._core.load_state(weight, int(own.get("step", 0)), *tensors)
-        self._shown = None
+        # The base class assigns an empty one before there is a core.
+        if hasattr(self, "_state") and state is not self._state.dicts:
+            given = dict(state.items())
+            self._state.dicts.clear()
+            self._state.dicts.update(given)
 
     def state_dict(self) -> dict[str, Any]:
-        self._take_shown_state()
-        return super().state_dict() | {"twinmem": self._twinmem_checkpoint_extra()}
+        self._state.take_changes()
+        saved = super().state_dict()
+        if "state" in saved:
+            saved["state"] = {key: plain(value) for key, value in saved["state"].items()}
+        return saved | {"twinmem": self._twinmem_checkpoint_extra()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes a state dict of this class or of a stock Adam. Load the model's weights first."""
@@ -241,17 +228,24 @@ class Adam(Optimizer):
                 f"the state dict has groups of {sizes[0]} parameters, not {sizes[1]}"
             )
         merged = [
-            own | group | {"params": own["params"]}
+            own | copy.deepcopy(group) | {"params": own["params"]}
             for own, group in zip(self.param_groups, groups, strict=True)
         ]
+        for group in merged if self._decoupled else ():
+            group["decoupled_weight_decay"] = True
         _describe(merged)
         keys = [key for group in groups for key in group["params"]]
-        state = {
-            weight: saved["state"].get(key, {})
-            for key, weight in zip(keys, self._weights(), strict=True)
-        }
-        for key, (weight, own) in zip(keys, state.items(), strict=False):
-            for name in ("exp_avg", "exp_avg_sq") if own else ():
+        weights = dict(zip(keys, self._weights(), strict=True))
+        state = {key: own for key, own in saved["state"].items() if key not in weights}
+        for key, weight in weights.items():
+            own = saved["state"].get(key, {})
+            state[weight] = {
+                name: value.to(weight.device, copy=True)
+                if torch.is_tensor(value) and name not in CORE_KEYS
+                else value
+                for name, value in own.items()
+            }
+            for name in ("exp_avg", "exp_avg_sq") if own.keys() & CORE_KEYS else ():
                 if getattr(own.get(name), "shape", None) != weight.shape:
                     raise InvalidArgumentError(
                         f"the state dict has no {name} of the shape {list(weight.shape)} "
@@ -259,13 +253,13 @@ class Adam(Optimizer):
                     )
         if "twinmem" in saved:
             self._twinmem_restore_extra(saved["twinmem"])
-        self._load(state)
+        self._state.replace(state)
         self.param_groups = merged
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
     def _twinmem_prepare_state(self, weights: Iterable[torch.Tensor]) -> None:
-        self._take_shown_state()
+        self._state.take_changes()
         for weight in weights:
             self._core.make_state(weight)
 
@@ -297,19 +291,19 @@ class Adam(Optimizer):
         super().__setstate__(
             {key: value for key, value in pickled.items() if key not in ("state", "extra")}
         )
-        self._start()
-        self._twinmem_restore_extra(pickled["extra"])
-        self._load(pickled["state"])
+        # Wrappers also call this on an optimizer that is in use, with some of the keys.
+        if not hasattr(self, "_core"):
+            self._start()
+        if "extra" in pickled:
+            self._twinmem_restore_extra(pickled["extra"])
+        if "state" in pickled:
+            self._state.replace(pickled["state"])
 
 
 class AdamW(Adam):
     """`Adam` with decoupled weight decay, 0.01 by default, like `torch.optim.AdamW`."""
 
     _decoupled = True
-
-
-def _extra_key(weight: torch.Tensor) -> str:
-    return "remainder" if weight.dtype == torch.bfloat16 else "master"
 
 
 def _describe(groups: list[dict[str, Any]]) -> list[Any]:

@@ -80,6 +80,10 @@ void AdamCore::load_state(const at::Tensor& weight, const optim::AdamState& stat
     if (control_.step(member.index()) != 0) control_.set_step(member.index(), 0);
     return;
   }
+  if (const at::Tensor& old = member.state()[Slot::ExpAvg];
+      old.defined() && old.sizes() != weight.sizes()) {
+    member.drop_state();
+  }
   make_state(weight);
   for (std::size_t part = 0; part < given.size(); ++part) {
     const at::Tensor& own = member.state().at(part);
