@@ -35,7 +35,12 @@ bool adopt(const Assignment& assignment) {
   }
   // The right-hand side of the assignment outlives it for a moment, or for good.
   if (tensor.storage().use_count() > 1) return false;
-  core->data().take(tensor, name, assignment.kind);
+  try {
+    core->data().take(tensor, name, assignment.kind);
+  } catch (const OutOfMemoryError&) {
+    // What is pinned now has nothing to do with this tensor.
+    return false;
+  }
   return true;
 }
 

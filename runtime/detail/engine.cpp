@@ -161,11 +161,12 @@ void Engine::make_room(std::int64_t bytes, bool allocated, const std::string& wh
   const std::int64_t excess = residency_.device_bytes() + bytes - limit;
   if (excess <= 0) return;
   if (excess > residency_.held_bytes()) {
+    const std::int64_t pinned = residency_.device_bytes() - residency_.held_bytes();
     fail<OutOfMemoryError>("there is no room on the device for ", what, " (", format_bytes(bytes),
                            "): model data may take ",
                            format_bytes(std::max<std::int64_t>(limit, 0)), ", and ",
-                           format_bytes(residency_.device_bytes() - residency_.held_bytes()),
-                           " of that is pinned. Raise the limit");
+                           format_bytes(pinned), " of that is pinned. Raise the limit to at least ",
+                           pinned + bytes, " bytes of model data");
   }
   transfers_.evict(planner_.relieve(excess, now));
 }

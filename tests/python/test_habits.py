@@ -414,6 +414,15 @@ def test_a_cast_keeps_the_limit_as_it_goes(device):
         assert device.allocated_bytes - others <= weight_bytes(mlp()) // 2 + 4096
 
 
+def test_data_assigned_at_a_tight_limit_is_in_no_other_weights_way(device):
+    model = nn.Sequential(nn.Embedding(128, 32), nn.Linear(32, 64), nn.Linear(64, 32))
+    with twinmem.manage(model.requires_grad_(False), None, device, model_data_limit=20000) as rt:
+        model(indices())
+        model[2].weight.data = model[2].weight.data * 0
+        assert torch.equal(model(indices())[0], model[2].bias)
+        assert rt.totals.peak_model_bytes <= 20000
+
+
 def test_a_pickled_model_needs_no_twinmem(device):
     with evicted_model(device) as (model, _, _):
         file = io.BytesIO()
