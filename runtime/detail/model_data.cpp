@@ -22,10 +22,11 @@ bool movable(const at::Tensor& tensor) {
          tensor.numel() > 0 && tensor.storage().nbytes() > 0;
 }
 
-/// Whether its memory can be reached through another tensor.
-bool shared(const at::Tensor& tensor) {
-  const bool own_base = tensor.is_view() && tensor._base().use_count() == 1;
-  return holder_count(tensor) > (own_base ? 2 : 1);
+/// Whether C++ code keeps a gradient that is a view, as DistributedDataParallel does with those of
+/// its buckets. Its collectives then work on the memory with no op to tell of it.
+bool is_bucket_view(const at::Tensor& gradient) {
+  const bool wrapped = gradient.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
+  return holder_count(gradient) > 1 && gradient.use_count() > (wrapped ? 2 : 1);
 }
 
 /// `set_data`, which also crosses to and from the meta device.
@@ -244,6 +245,7 @@ void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKi
   if (!movable(tensor) || holds(tensor)) return;
   engine_.check_callable("adopting a tensor");
   if (const Block* block = block_of(tensor); block == nullptr) {
+    const bool in_bucket = kind == TensorKind::Gradient && is_bucket_view(tensor);
     const NamedTensor named{name, tensor};
     const SharedRange range(named);
     const c10::Storage& storage = tensor.storage();
@@ -251,10 +253,9 @@ void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKi
     // Memory that cannot be resized may be NumPy's.
     if (tensor.device() != engine_.backend().torch_device() || !storage.resizable()) {
       take_copy(range, kind);
-    } else if (whole && (kind != TensorKind::Gradient || !shared(tensor))) {
+    } else if (whole && !in_bucket) {
       take_in_place(tensor, name, kind, false);
     } else {
-      // Even a whole gradient may be a bucket that a collective works on, with no op to tell of it.
       take_part(tensor, name, kind);
       return;
     }

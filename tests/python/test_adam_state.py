@@ -68,6 +68,13 @@ def test_two_weights_trade_their_state(trained):
     assert all(map(torch.equal, [saved[0]["exp_avg"], saved[4]["exp_avg"]], expected))
 
 
+def test_data_assigned_to_a_moment(trained):
+    model, optimizer = trained
+    moment = optimizer.state[model[0][0].weight]["exp_avg"]
+    moment.data = torch.ones_like(moment)
+    assert optimizer.state_dict()["state"][0]["exp_avg"].eq(1).all()
+
+
 def test_the_state_opens_without_twinmem(trained):
     model, optimizer = trained
     for saved in (optimizer.state[model[0][0].weight], optimizer.state_dict()["state"][0]):

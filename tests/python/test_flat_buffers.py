@@ -87,6 +87,14 @@ def test_the_parts_are_managed_once_the_buffer_is_dropped(device, make_optimizer
         assert all(map(rt._core.holds, model.parameters()))
 
 
+def test_a_gradient_that_is_a_view_of_a_whole_tensor_is_managed(device):
+    with evicted_model(device) as (model, optimizer, rt):
+        weight = model[0][0].weight
+        weight.grad = (weight.grad.flatten() * 2).view_as(weight)
+        optimizer.step()
+        assert rt._core.holds(weight.grad)
+
+
 def test_parts_that_overlap_stay_tied(device):
     with evicted_model(device) as (model, _, rt):
         first, second = model[0][0].bias, model[1][0].bias

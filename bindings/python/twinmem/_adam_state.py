@@ -19,7 +19,6 @@ from twinmem import _core
 CORE_KEYS = frozenset(("step", "exp_avg", "exp_avg_sq", "remainder", "master"))
 
 _Tensors = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
-_NOTHING = (0, (None, None, None))
 _DICT_METHODS = """__contains__ __delitem__ __eq__ __getitem__ __ior__ __iter__ __len__ __ne__
     __repr__ __reversed__ __setitem__ clear get items keys pop popitem setdefault update values"""
 
@@ -80,7 +79,7 @@ class AdamState:
         self.dicts = _Entries(dict)
         self.dicts.owner = weakref.ref(self)
         self._entries: dict[torch.Tensor, _Entry] = {}
-        self._shown: dict[torch.Tensor, tuple[int, _Tensors]] | None = None
+        self._shown: dict[torch.Tensor, _Tensors] | None = None
 
     def entry(self, weight: torch.Tensor) -> _Entry:
         """An empty dict for a weight that has none in `dicts`. It is the same from step to step."""
@@ -103,7 +102,7 @@ class AdamState:
         for weight, (step, exp_avg, exp_avg_sq, extra) in found.items():
             if exp_avg is None:
                 continue
-            self._shown[weight] = (step, (exp_avg, exp_avg_sq, extra))
+            self._shown[weight] = (exp_avg, exp_avg_sq, extra)
             count = torch.tensor(float(step), dtype=torch.float32, device="cpu")
             self.dicts[weight].update(step=count, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
             if extra is not None:
@@ -111,15 +110,15 @@ class AdamState:
 
     def take_changes(self) -> None:
         if self._shown is not None:
-            self._load(self.dicts, changes_only=True)
+            self._load(self.dicts, shown_again=True)
 
     def replace(self, states: Mapping[Any, Any]) -> None:
-        self._load(states, changes_only=False)
+        self._load(states, shown_again=False)
 
-    def _load(self, states: Mapping[Any, Any], changes_only: bool) -> None:
+    def _load(self, states: Mapping[Any, Any], shown_again: bool) -> None:
         states = {key: plain(value) for key, value in states.items()}
         shown = self._shown or {}
-        owners = {id(tensor): weight for weight, (_, own) in shown.items() for tensor in own}
+        owners = {id(tensor): weight for weight, own in shown.items() for tensor in own}
         loads: list[tuple[Any, ...]] = []
         for weight in self._all_weights():
             state = states.get(weight, {})
@@ -127,8 +126,10 @@ class AdamState:
             given: list[Any] = [
                 state.get(key) for key in ("exp_avg", "exp_avg_sq", _extra_key(weight))
             ]
-            old_step, old = shown.get(weight, _NOTHING)
-            if changes_only and step == old_step and list(map(id, given)) == list(map(id, old)):
+            old = shown.get(weight, (None, None, None))
+            # State from before a weight was resized is an error only once it is needed.
+            unfit = old[0] is None or old[0].shape != weight.shape
+            if shown_again and unfit and list(map(id, given)) == list(map(id, old)):
                 continue
             # Whoever resizes a weight with its moments knows of no master.
             if old[2] is not None and old[2].shape != weight.shape and given[2] is old[2]:

@@ -246,7 +246,7 @@ bool Slot::unguarded() const {
     return block == nullptr || block->exposed ||
            engine_of(*block).residency().entry(block->id()).pins > 0;
   };
-  if (engine() == nullptr || loose(values()) || loose(pending->gradient)) return true;
+  if (engine() == nullptr || loose(values_) || loose(pending->gradient)) return true;
   if (!block_of(values())->aliases_announced && holder_count(values()) > 2) return true;
   return std::any_of(state_.begin(), state_.end(), [&](const at::Tensor& tensor) {
     return tensor.defined() && (loose(tensor) || holder_count(tensor) > 1);
