@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import twinmem
@@ -75,9 +75,58 @@ def test_files_that_name_and_cut_tensors_otherwise(device, tmp_path, name, origi
         assert_same_bits(snapshot(model), snapshot(plain))
 
 
+OLDER_NAMES = {
+    "BertForMaskedLM": ("LayerNorm.weight", "LayerNorm.gamma"),
+    "LlavaForConditionalGeneration": ("vision_tower.", "vision_tower.vision_model."),
+}
+
+
+@pytest.mark.parametrize("name", OLDER_NAMES)
+def test_files_with_names_that_transformers_no_longer_writes(device, tmp_path, name):
+    plain = tiny_transformer(name)
+    plain.save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")
+    older = {key.replace(*OLDER_NAMES[name]): value.clone() for key, value in saved.items()}
+    assert older.keys() != saved.keys()
+    save_file(older, tmp_path / "older.safetensors")
+    model = on_meta(lambda: tiny_transformer(name))
+    with twinmem.manage(model, device=device, weights=tmp_path / "older.safetensors"):
+        assert_same_bits(snapshot(model), snapshot(plain))
+
+
+def test_files_in_which_only_some_names_lose_a_prefix(device, tmp_path):
+    from transformers import Qwen2VLConfig, Qwen2VLForConditionalGeneration
+
+    text = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    vision = {"depth": 2, "hidden_size": 32, "embed_dim": 32, "num_heads": 2}
+    config = Qwen2VLConfig(text_config=text, vision_config=vision)
+    plain = Qwen2VLForConditionalGeneration(config)
+    plain.save_pretrained(tmp_path)
+    model = on_meta(lambda: Qwen2VLForConditionalGeneration(config))
+    with twinmem.manage(model, device=device, weights=tmp_path):
+        assert_same_bits(snapshot(model), snapshot(plain))
+
+
+@pytest.mark.parametrize("init", [False, True])
+def test_files_with_tensors_that_the_model_splits_are_refused(device, tmp_path, init):
+    from transformers import NomicBertConfig, NomicBertModel
+
+    config = NomicBertConfig(
+        vocab_size=64, hidden_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    NomicBertModel(config).save_pretrained(tmp_path)
+    model = on_meta(lambda: NomicBertModel(config))
+    with pytest.raises(twinmem.InvalidArgumentError, match=r"q_proj.*Wqkv.*from_pretrained"):
+        twinmem.manage(model, device=device, weights=tmp_path, init=init)
+    assert_all_on_meta(model)
+
+
 def test_init_does_not_hide_that_names_differ(device, file):
     model = on_meta(mlp)
     model[7] = on_meta(lambda: nn.Linear(2, 2))
+    with pytest.raises(twinmem.InvalidArgumentError, match=r"lacks 7\.weight.*has 7\.0\.bias"):
+        twinmem.manage(model, device=device, weights=file)
     with pytest.warns(match=r"lacks: 7\.0\.bias.*start anew: 7\.weight, 7\.bias"):
         twinmem.manage(model, device=device, weights=file, init=True).close()
 

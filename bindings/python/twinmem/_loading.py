@@ -45,9 +45,14 @@ class Filler:
         found, missing = match(model, parts, self._reader, weights, new_allowed=bool(init))
         lacking = [p.names[0] for p in missing if not (init and found and p.owner.is_meta)]
         if lacking:
+            unused = self._reader.types(MODEL).keys() - {n for part in found for n in part.names}
+            others = (
+                f", and has {some_of(sorted(unused))}. If these are the same under other names, "
+                "load the model on the CPU"
+            )
             raise InvalidArgumentError(
-                f"{weights} lacks {some_of(lacking)}. For tensors that are meant to be new, build "
-                "the model on the meta device and add init=True"
+                f"{weights} lacks {some_of(lacking)}{others if unused else ''}. For tensors that "
+                "are meant to be new, build the model on the meta device and add init=True"
             )
         self._found = found
         self._reader.check([part.piece(MODEL) for part in found], convert=True)

@@ -11,7 +11,7 @@ from torch import nn
 
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError
-from twinmem._stored_layout import prefix_shift, stored_views
+from twinmem._stored_layout import StoredLayout
 
 MODEL = "model"
 
@@ -103,22 +103,28 @@ def _memory(tensor: torch.Tensor) -> object:
 
 def _as_stored(model: nn.Module, parts: list[Part], stored: Collection[str]) -> list[Part]:
     """The parts as another program's files have them."""
-    whole = {name: part.owner for part in parts if part.span is None for name in part.names}
-    views = stored_views(model, whole)
-    names = {name for part in parts for name in part.names}
-    shift = prefix_shift(model, names.union(*views.values()), stored)
+    tensors = {
+        name: torch.empty(part.shape, dtype=part.owner.dtype, device="meta")
+        for part in parts
+        for name in part.names
+    }
+    layout = StoredLayout(model, tensors, stored)
     result = []
     for part in parts:
-        own = [views.get(name, {}) for name in part.names]
-        cut = next((v for v in own if v and all(shift(key) in stored for key in v)), {})
-        if not cut:
-            result.append(dataclasses.replace(part, names=tuple(map(shift, part.names))))
-        elif all(view.shape == part.shape and view.is_contiguous() for view in cut.values()):
-            keys = (shift(key) for v in own for key in v)
-            result.append(dataclasses.replace(part, names=tuple(keys)))
+        keys = layout.keys(part.names)
+        cut = {} if keys else layout.views(part.names)
+        if all(view.shape == part.shape and view.is_contiguous() for view in cut.values()):
+            # A name that the files use for another tensor must not pass for this one.
+            names = keys or cut or [f"{n} (renamed)" if n in stored else n for n in part.names]
+            result.append(dataclasses.replace(part, names=tuple(names)))
+        elif part.span is not None:
+            raise InvalidArgumentError(
+                f"the files cut {part.names[0]} otherwise than the model, so no share of it can be "
+                "streamed. Load the model on the CPU with from_pretrained before manage()"
+            )
         else:
             result += [
-                Part((shift(key),), part.owner, tuple(view.shape), window=view)
+                Part((key,), part.owner, tuple(view.shape), window=view)
                 for key, view in cut.items()
             ]
     return result
