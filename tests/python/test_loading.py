@@ -108,6 +108,20 @@ def test_files_in_which_only_some_names_lose_a_prefix(device, tmp_path):
         assert_same_bits(snapshot(model), snapshot(plain))
 
 
+def test_a_models_own_layout_needs_none_of_its_conversions(device, tmp_path):
+    kind = getattr(pytest.importorskip("transformers"), "Inkling2ForCausalLM", None)
+    if kind is None:
+        pytest.skip("needs a later transformers")
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "n_routed_experts": 8}
+    sizes |= {"vocab_size": 64, "unpadded_vocab_size": 64, "num_hidden_layers": 1}
+    config = kind.config_class(**sizes)
+    plain = kind(config)
+    plain.save_pretrained(tmp_path, save_original_format=False)
+    model = on_meta(lambda: kind(config))
+    with twinmem.manage(model, device=device, weights=tmp_path):
+        assert_same_bits(snapshot(model), snapshot(plain))
+
+
 @pytest.mark.parametrize("init", [False, True])
 def test_files_with_tensors_that_the_model_splits_are_refused(device, tmp_path, init):
     from transformers import NomicBertConfig, NomicBertModel

@@ -73,9 +73,15 @@ class StoredLayout:
                 self._keys.setdefault(name, []).append(key)
                 continue
             self._sources[name] = others[before_converters(key)] = key
-        for name, views in _saved_views(loading, model, tensors).items():
+        with _NoCopies():
+            saved = loading.revert_weight_conversion(model, dict(tensors))
+        for name, views in _views_by_name(tensors, saved).items():
             if all(before_converters(key) in others for key in views):
                 self._views[name] = {others[before_converters(k)]: v for k, v in views.items()}
+        # A name that only the model's own layout has holds the model's own values.
+        for name, key in self._sources.items():
+            if name == key and name not in saved:
+                self._keys[name] = [name]
 
     def keys(self, names: Collection[str]) -> list[str]:
         """The keys that hold the tensor with these names whole."""
@@ -103,19 +109,13 @@ def _loading_module(model: nn.Module) -> Any:
         return None  # Before version 5 the files are as the model is.
 
 
-def _saved_views(
-    loading: Any, model: nn.Module, stand_ins: Mapping[str, torch.Tensor]
+def _views_by_name(
+    stand_ins: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]
 ) -> dict[str, dict[str, torch.Tensor]]:
-    """For each name, what `save_pretrained` would make of it, as views on the meta device.
-
-    It runs the model's own conversion with copies left out. A name is missing if that is more than
-    renaming, cutting and transposing.
-    """
-    with _NoCopies():
-        converted = loading.revert_weight_conversion(model, dict(stand_ins))
+    """What saving makes of each tensor, if that is only renaming, cutting and transposing."""
     sources = {tensor.untyped_storage()._cdata: name for name, tensor in stand_ins.items()}
     views: dict[str, dict[str, torch.Tensor]] = {}
-    for key, view in converted.items():
+    for key, view in saved.items():
         if (name := sources.get(view.untyped_storage()._cdata)) is not None:
             views.setdefault(name, {})[key] = view
     return {
