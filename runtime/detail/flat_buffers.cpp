@@ -33,14 +33,18 @@ FlatBuffers::Parts FlatBuffers::add(const at::Tensor& tensor, const std::string&
   buffer.try_emplace(tensor.unsafeGetTensorImpl(),
                      Part{decltype(Part::tensor)(tensor.getIntrusivePtr()), name, kind});
   if (buffer.size() >= holder_count(tensor)) purge(storage, buffer);
-  if (buffer.size() < holder_count(tensor)) return {};
+  return buffer.size() < holder_count(tensor) ? Parts{} : remove(tensor);
+}
 
+FlatBuffers::Parts FlatBuffers::remove(const at::Tensor& tensor) {
+  const auto buffer = buffers_.extract(tensor.storage().unsafeGetStorageImpl());
+  if (buffer.empty()) return {};
   std::vector<std::pair<NamedTensor, TensorKind>> found;
-  for (const auto& [address, part] : buffer) {
-    if (auto alive = part.tensor.lock())
+  for (const auto& [address, part] : buffer.mapped()) {
+    auto alive = part.tensor.lock();
+    if (alive && alive->unsafe_storage().unsafeGetStorageImpl() == buffer.key())
       found.emplace_back(NamedTensor{part.name, at::Tensor(std::move(alive))}, part.kind);
   }
-  buffers_.erase(storage);
   // The order decides the ids, which must not depend on addresses.
   std::sort(found.begin(), found.end(),
             [](const auto& a, const auto& b) { return a.first.name < b.first.name; });
@@ -50,6 +54,12 @@ FlatBuffers::Parts FlatBuffers::add(const at::Tensor& tensor, const std::string&
     parts.kinds.push_back(part_kind);
   }
   return parts;
+}
+
+std::optional<TensorKind> FlatBuffers::kind_beside(const at::Tensor& tensor) const {
+  const auto found = buffers_.find(tensor.storage().unsafeGetStorageImpl());
+  if (found == buffers_.end() || found->second.empty()) return std::nullopt;
+  return found->second.begin()->second.kind;
 }
 
 std::string FlatBuffers::any_waiting() {

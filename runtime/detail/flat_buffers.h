@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,10 @@ class FlatBuffers {
 
   /// Notes a part. Returns all parts of its buffer if they may be cut loose, and else none.
   Parts add(const at::Tensor& tensor, const std::string& name, TensorKind kind);
+  /// Gives up the parts that wait on the storage of `tensor`.
+  Parts remove(const at::Tensor& tensor);
+  /// The kind of a part that waits on the storage of `tensor`, if there is one.
+  [[nodiscard]] std::optional<TensorKind> kind_beside(const at::Tensor& tensor) const;
   /// The name of a part that is still waiting, or empty.
   [[nodiscard]] std::string any_waiting();
 

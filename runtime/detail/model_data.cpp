@@ -255,6 +255,8 @@ void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKi
       take_copy(range, kind);
     } else if (whole && !in_bucket) {
       take_in_place(tensor, name, kind, false);
+      const FlatBuffers::Parts beside = flat_buffers_.remove(tensor);
+      for (const NamedTensor& part : beside.tensors) set_key(part.tensor, true);
     } else {
       take_part(tensor, name, kind);
       return;
@@ -276,7 +278,17 @@ void ModelData::take_part(const at::Tensor& tensor, const std::string& name, Ten
   }
 }
 
-void ModelData::point_out_views() {
+void ModelData::review_views() {
+  if (flat_buffers_.any_waiting().empty()) return;
+  try {
+    // A weight that no forward or step uses would hold up all the others in its buffer.
+    for (const at::Tensor& tensor : tensors()) {
+      const auto kind = movable(tensor) ? flat_buffers_.kind_beside(tensor) : std::nullopt;
+      if (kind) take_part(tensor, name_of(tensor), *kind);
+    }
+  } catch (const Error& error) {
+    log(LogLevel::Info, "some views stay in their buffer for now: ", error.what());
+  }
   const std::string name = flat_buffers_.any_waiting();
   if (name.empty() || std::exchange(warned_of_views_, true)) return;
   log(LogLevel::Warning, name, " is a view of a buffer that other tensors share, so it stays on ",

@@ -48,8 +48,8 @@ class ModelData {
   [[nodiscard]] std::vector<at::Tensor> tensors() const;
   /// Drops the weak references to them, which stand in the way of `torch.utils.swap_tensors`.
   void forget_tensors();
-  /// Warns, once, of a tensor that `take` had to leave where it is.
-  void point_out_views();
+  /// Tries again to take the views that `take` left where they are, and warns once if some stay.
+  void review_views();
   /// Where the weights were when they were taken.
   [[nodiscard]] c10::Device origin() const { return origin_; }
 

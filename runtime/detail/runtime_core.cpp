@@ -217,7 +217,7 @@ void RuntimeCore::end_iteration() {
   const Lock lock;
   check_open("end_iteration");
   release_finished_collectives();
-  data_.point_out_views();
+  data_.review_views();
   engine_->end_iteration([this] {
     // Chunks are of use only to a model that moves.
     if (engine_->accounts().current().evictions > 0 && !std::exchange(packed_, true)) {

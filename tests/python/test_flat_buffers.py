@@ -87,6 +87,24 @@ def test_the_parts_are_managed_once_the_buffer_is_dropped(device, make_optimizer
         assert all(map(rt._core.holds, model.parameters()))
 
 
+@pytest.mark.parametrize("make_optimizer", [sgd, deferred_adamw])
+def test_a_weight_that_is_never_used_holds_up_no_other(device, make_optimizer):
+    model = mlp()
+    optimizer = make_optimizer(model[:-1])
+    with twinmem.manage(model, optimizer, device) as rt:
+        flatten_weights(model)
+        steps(model[:-1], optimizer, 1)
+        assert all(map(rt._core.holds, model.parameters()))
+
+
+def test_small_parts_are_managed_with_one_that_is_most_of_their_buffer(device):
+    model = mlp(2, width=8).append(nn.Linear(8, 64))
+    with twinmem.manage(model, device=device) as rt:
+        flatten_weights(model)
+        mlp_loss(model)
+        assert all(map(rt._core.holds, model.parameters()))
+
+
 def test_a_gradient_that_is_a_view_of_a_whole_tensor_is_managed(device):
     with evicted_model(device) as (model, optimizer, rt):
         weight = model[0][0].weight

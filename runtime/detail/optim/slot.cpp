@@ -117,7 +117,7 @@ void Slot::bind(Engine* fallback) {
       block_of(weight_) == nullptr && weight_.device() == owner->backend().torch_device();
   values_ = left_alone ? at::Tensor() : raw_alias(weight_);
   conform_state();
-  if (left_alone) follow_version();
+  if (std::exchange(left_alone_, left_alone) || left_alone) follow_version();
 }
 
 void Slot::follow_version() {

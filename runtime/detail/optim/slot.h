@@ -90,6 +90,7 @@ class Slot {
   at::Tensor values_before_;
   std::array<at::Tensor, 3> state_;
   std::int64_t version_ = 0;
+  bool left_alone_ = false;
 };
 
 }  // namespace twinmem::detail
