@@ -50,6 +50,8 @@ def test_dicts_that_are_kept_stay_live(trained):
     steps(model, optimizer)
     assert dict(own)["step"] == 4
     steps(model, optimizer)
+    assert (own | {})["step"] == 6
+    steps(model, optimizer)
     own["step"].fill_(10)
     steps(model, optimizer)
     assert state[weight]["step"] == 12
@@ -57,6 +59,16 @@ def test_dicts_that_are_kept_stay_live(trained):
     state.clear()
     steps(model, optimizer)
     assert optimizer.state[weight]["step"] == 2
+
+
+def test_a_new_state_that_takes_over_entries_of_the_old(trained):
+    model, optimizer = trained
+    kept, dropped, old = model[0][0].weight, model[1][0].weight, optimizer.state
+    steps(model, optimizer)
+    optimizer.state = new = defaultdict(dict)
+    new[kept] = old[kept]
+    steps(model, optimizer, 1)
+    assert [optimizer.state[weight]["step"] for weight in (kept, dropped)] == [5, 1]
 
 
 def test_two_weights_trade_their_state(trained):

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import twinmem
+from ranks import on_ranks
 from support import (
+    DEVICE,
     TORCH_DEVICE,
     WIDTH,
     assert_same_bits,
@@ -107,6 +109,47 @@ def test_a_replaced_optimizer_is_let_go(device, make, tmp_path):
     with twinmem.manage(model, optimizer, device) as rt:
         rt.load(tmp_path)
         assert optimizer.state[model[0][0].weight]["step"] == 3
+
+
+def test_a_checkpoint_may_hold_optimizers_that_have_been_dropped(device, tmp_path):
+    model = mlp()
+    first, second = adamw(model), adamw(model)
+    with twinmem.manage(model, first, device) as rt:
+        steps(model, first)
+        rt.manage_optimizer(second)
+        steps(model, second, 3)
+        rt.save(tmp_path)
+    with twinmem.manage(model, adamw(model), device) as rt:
+        rt.manage_optimizer(second := adamw(model))
+        rt.load(tmp_path)
+        assert second.state[model[0][0].weight]["step"] == 3
+
+
+def test_state_that_is_no_plain_data_stays_out_of_a_checkpoint(device, tmp_path):
+    model = mlp()
+    optimizer = adamw(model)
+    optimizer.state |= {"count": 1, "generator": (generator := torch.Generator())}
+    with twinmem.manage(model, optimizer, device) as rt:
+        with pytest.warns(match="left out.*generator"):
+            rt.save(tmp_path)
+        optimizer.state["count"] = 2
+        rt.load(tmp_path)
+    assert optimizer.state == {"count": 1, "generator": generator}
+
+
+def phases_on_shares(group):
+    model, held = mlp(), []
+    with twinmem.manage(model, device=DEVICE, process_group=group) as rt:
+        for _ in range(3):
+            optimizer = deferred_adamw(model)
+            steps(model, optimizer)
+            optimizer.flush()
+            held.append(rt.model_bytes("host") + rt.model_bytes())
+    return held
+
+
+def test_a_replaced_optimizer_is_let_go_on_every_rank():
+    assert all(held[0] == held[2] for held in on_ranks(2, phases_on_shares))
 
 
 def test_an_iteration_does_not_wait_for_an_optimizer_that_was_superseded(device):

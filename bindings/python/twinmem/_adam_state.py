@@ -20,13 +20,14 @@ CORE_KEYS = frozenset(("step", "exp_avg", "exp_avg_sq", "remainder", "master"))
 
 _Tensors = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 _DICT_METHODS = """__contains__ __delitem__ __eq__ __getitem__ __ior__ __iter__ __len__ __ne__
-    __repr__ __reversed__ __setitem__ clear get items keys pop popitem setdefault update values"""
+    __or__ __repr__ __reversed__ __ror__ __setitem__ clear get items keys pop popitem setdefault
+    update values"""
 
 
 class _Entry(dict[Any, Any]):
     """The state of one weight."""
 
-    owner: weakref.ref[AdamState]
+    owner: weakref.ref[AdamState] | None = None
 
     def copy(self) -> dict[Any, Any]:
         return dict(self.items())
@@ -37,10 +38,10 @@ class _Entry(dict[Any, Any]):
 
 
 class _Entries(defaultdict[Any, Any]):
-    owner: weakref.ref[AdamState]
+    owner: weakref.ref[AdamState] | None = None
 
     def __missing__(self, key: object) -> dict[Any, Any]:
-        owner = self.owner()
+        owner = self.owner and self.owner()
         entry = self[key] = owner.entry(key) if owner and torch.is_tensor(key) else {}
         return entry
 
@@ -55,7 +56,7 @@ class _Entries(defaultdict[Any, Any]):
 
 def _showing_first(method: Callable[..., Any]) -> Callable[..., Any]:
     def shown(self: _Entry | _Entries, *args: Any, **kwargs: Any) -> Any:
-        if owner := self.owner():
+        if owner := self.owner and self.owner():
             owner.show()
         return method(self, *args, **kwargs)
 
@@ -76,15 +77,33 @@ class AdamState:
     def __init__(self, core: _core.Adam, weights: Callable[[], list[torch.Tensor]]) -> None:
         self._core = core
         self._weights = weakref.WeakMethod(weights)
-        self.dicts = _Entries(dict)
-        self.dicts.owner = weakref.ref(self)
-        self._entries: dict[torch.Tensor, _Entry] = {}
         self._shown: dict[torch.Tensor, _Tensors] | None = None
+        self._assigned: Any = None
+        self._make_dicts()
+
+    def _make_dicts(self) -> None:
+        self._dicts = _Entries(dict)
+        self._dicts.owner = weakref.ref(self)
+        self._entries: dict[torch.Tensor, _Entry] = {}
+
+    def get(self) -> Any:
+        self.show()
+        return self._dicts if self._assigned is None else self._assigned
+
+    def assign(self, states: Mapping[Any, Any]) -> None:
+        """`states` is the state until the next step. The former dicts keep what they have."""
+        if states is self.get():
+            return
+        self._dicts.owner = None
+        for entry in self._entries.values():
+            entry.owner = None
+        self._make_dicts()
+        self._assigned = states
 
     def entry(self, weight: torch.Tensor) -> _Entry:
-        """An empty dict for a weight that has none in `dicts`. It is the same from step to step."""
+        """An empty dict for a weight that has none. It is the same from step to step."""
         entry = self._entries.get(weight)
-        # One with content has been taken out of `dicts`, and is the user's now.
+        # One with content has been taken out of the state, and is the user's now.
         if entry is None or len(entry) > 0:
             entry = self._entries[weight] = _Entry()
             entry.owner = weakref.ref(self)
@@ -104,13 +123,13 @@ class AdamState:
                 continue
             self._shown[weight] = (exp_avg, exp_avg_sq, extra)
             count = torch.tensor(float(step), dtype=torch.float32, device="cpu")
-            self.dicts[weight].update(step=count, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
+            self._dicts[weight].update(step=count, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
             if extra is not None:
-                self.dicts[weight][_extra_key(weight)] = extra
+                self._dicts[weight][_extra_key(weight)] = extra
 
     def take_changes(self) -> None:
         if self._shown is not None:
-            self._load(self.dicts, shown_again=True)
+            self._load(self.get(), shown_again=True)
 
     def replace(self, states: Mapping[Any, Any]) -> None:
         self._load(states, shown_again=False)
@@ -144,20 +163,20 @@ class AdamState:
         self._hide(states)
 
     def _hide(self, states: Mapping[Any, Any]) -> None:
-        self._shown = {}
+        self._shown, self._assigned = {}, None
         self._entries = {
             weight: entry
             for weight, entry in self._entries.items()
-            if len(entry) == 0 or self.dicts.get(weight) is entry
+            if len(entry) == 0 or self._dicts.get(weight) is entry
         }
         for entry in self._entries.values():
             entry.clear()
-        self.dicts.clear()
+        self._dicts.clear()
         for key, state in states.items():
             if not torch.is_tensor(key):
-                self.dicts[key] = state
+                self._dicts[key] = state
             elif own := {name: state[name] for name in state if name not in CORE_KEYS}:
-                self.dicts[key].update(own)
+                self._dicts[key].update(own)
         self._shown = None
 
 

@@ -213,12 +213,17 @@ class _Load:
                 stacklevel=7,
             )
             return
-        if len(saved) != len(present):
+        places = list(range(len(present)))
+        joined = self._runtime._optimizers.joined
+        if kind == "optimizer" and len(saved) == len(joined):
+            # It may hold optimizers that the program has dropped by now.
+            places = [index for index, step in enumerate(joined) if step() is not None]
+        elif len(saved) != len(present):
             raise InvalidArgumentError(
                 f"the checkpoint has {len(saved)} optimizers, but the runtime {len(present)}. "
                 "Pass optimizers=False to load the weights alone"
             )
-        for index, optimizer in enumerate(present):
+        for index, optimizer in zip(places, present, strict=True):
             section = f"{kind}{index}"
             shelf = Shelf(section, self._device, self._reader.types(section))
             self._optimizers.append(SavedOptimizer(optimizer, parts, shelf))

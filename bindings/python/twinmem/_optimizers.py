@@ -31,6 +31,8 @@ class ManagedOptimizers:
         self._core = core
         self._end_iteration = end_iteration
         self.steps: list[Step] = []
+        #: Those and the ones that were let go, in the order in which they came.
+        self.joined: list[weakref.ref[Step]] = []
         self._stepped: weakref.WeakSet[Step] = weakref.WeakSet()
         # An iteration does not wait for an optimizer whose weights a later one has taken over.
         self._superseded: weakref.WeakSet[Step] = weakref.WeakSet()
@@ -60,6 +62,7 @@ class ManagedOptimizers:
             if not related and own.intersection(_weight_ids(earlier.optimizer)):
                 self._superseded.add(earlier)
         self.steps.append(step)
+        self.joined.append(weakref.ref(step))
         self._newest_has_stepped = False
         # twinmem's Adam would join at its first step, which is too late for a checkpoint.
         for inner in inside:
@@ -68,6 +71,7 @@ class ManagedOptimizers:
 
     def remove(self, step: Step) -> None:
         self.steps.remove(step)
+        self.joined.remove(weakref.ref(step))
         step.remove()
 
     def let_go_of_dropped(self, keep_newest: bool = True) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import warnings
 from typing import Any
 
 import torch
@@ -90,9 +91,20 @@ class SavedOptimizer:
             groups.append({"weights": self._names(group), "options": options})
         extra: Node = getattr(optimizer, "_twinmem_checkpoint_extra", dict)()
         whole = {"kind": self._kind, "groups": groups, "state": state, "extra": extra}
-        if shared := {k: v for k, v in optimizer.state.items() if not torch.is_tensor(k)}:
-            whole["shared_state"] = encode(shared, "the optimizer's state", shelf.store)
-        return whole
+        return whole | self._describe_shared_state()
+
+    def _describe_shared_state(self) -> Node:
+        """The entries that belong to no weight. One that is no plain data stays as it is."""
+        pairs: list[Any] = []
+        unsaved: list[str] = []
+        for key, value in self._optimizer.state.items():
+            try:
+                if not torch.is_tensor(key):
+                    pairs.append(encode([key, value], f"state[{key!r}]", self._shelf.store))
+            except InvalidArgumentError as error:
+                warnings.warn(f"a part of the optimizer's state is left out: {error}", stacklevel=1)
+                unsaved.append(repr(key))
+        return {"shared_state": pairs, "unsaved": unsaved}
 
     def _describe_value(self, part: Part, key: Any, value: Any) -> list[Any]:
         name = f"{part.names[0]}.{key}"
@@ -124,7 +136,10 @@ class SavedOptimizer:
             options = by_weights[names]["options"]
             self._groups.append({k: decode(v, self._shelf.fetch) for k, v in options.items()})
         self._shelf.pieces += [part.piece(self._shelf.section) for part in self._outsiders]
-        self._shared_state = decode(saved.get("shared_state", {"dict": []}), self._shelf.fetch)
+        self._shared_state = dict(decode(saved.get("shared_state", []), self._shelf.fetch))
+        for key, value in self._optimizer.state.items():
+            if not torch.is_tensor(key) and repr(key) in saved.get("unsaved", ()):
+                self._shared_state[key] = value
         planned = self._plan_state()
         reader.check(self._shelf.pieces + planned, convert=False)
 

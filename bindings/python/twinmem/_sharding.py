@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -51,12 +52,17 @@ class ShardedRuntime(Runtime):
         self._sharded = sharded
         self._checkpoint_group = group
         self._sum_over_ranks = sharded.sum_over_ranks
-        self._sharded_steps: list[ShardedStep] = []
+        # An optimizer keeps its own alive, so that one which was replaced can go.
+        self._installed: list[weakref.ref[ShardedStep]] = []
         self._shapes: dict[torch.Tensor, tuple[int, ...]] = {
             weight: tuple(weight.shape) for weight in model.parameters()
         }
         super().__init__(sharded.local, model)
         self._forward_hook = model.register_forward_hook(_Hook(self._end_forward))
+
+    @property
+    def _sharded_steps(self) -> list[ShardedStep]:
+        return [step for reference in self._installed if (step := reference())]
 
     def _end_forward(self, *_: object) -> None:
         weights = list(self._model.named_parameters())
@@ -87,7 +93,7 @@ class ShardedRuntime(Runtime):
             undo()
             raise
         step.install()
-        self._sharded_steps.append(step)
+        self._installed.append(weakref.ref(step))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -206,8 +212,9 @@ class ShardedRuntime(Runtime):
                 states = [(step, step.whole_state()) for step in self._sharded_steps]
         self._sharded.close(gather)
         self._forward_hook.remove()
-        while self._sharded_steps:
-            self._sharded_steps.pop().remove()
+        for step in reversed(self._sharded_steps):
+            step.remove()
+        self._installed.clear()
         for step, whole in states:
             step.replace_state(whole)
         super().close()

@@ -198,16 +198,14 @@ class Adam(Optimizer):
 
     @property
     def state(self) -> _State:
-        self._state.show()
-        return self._state.dicts
+        state: _State = self._state.get()
+        return state
 
     @state.setter
     def state(self, state: _State) -> None:
         # The base class assigns an empty one before there is a core.
-        if hasattr(self, "_state") and state is not self._state.dicts:
-            given = dict(state.items())
-            self._state.dicts.clear()
-            self._state.dicts.update(given)
+        if hasattr(self, "_state"):
+            self._state.assign(state)
 
     def state_dict(self) -> dict[str, Any]:
         self._state.take_changes()
