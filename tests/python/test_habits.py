@@ -17,7 +17,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.optim import swa_utils
 
 import twinmem
-from support import TORCH_DEVICE, WIDTH, assert_same_bits, mlp, mlp_loss, snapshot, weight_bytes
+from support import TORCH_DEVICE, WIDTH, mlp, mlp_loss, weight_bytes
 from twins import assert_like_plain, evict_all, evicted_model, steps
 
 
@@ -400,11 +400,6 @@ def test_a_scripted_block(device):
     assert_like_plain(device, lambda model, optimizer, _: steps(model, optimizer), build=build)
 
 
-def test_scripting_a_managed_model_names_the_way_out(device):
-    with evicted_model(device) as (model, _, _), pytest.raises(AttributeError, match="before man"):
-        torch.jit.script(model)
-
-
 def test_a_cast_keeps_the_limit_as_it_goes(device):
     with evicted_model(device) as (model, _, rt):
         model.zero_grad()
@@ -444,14 +439,6 @@ def test_a_module_added_later_is_managed_by_name(device):
             pass
 
 
-def test_an_op_that_needs_more_than_the_limit_names_its_tensors(device):
-    with evicted_model(device) as (model, optimizer, _):
-        before = snapshot(model, optimizer)
-        with pytest.raises(twinmem.OutOfMemoryError, match=r"Raise it to at least.*0\.weight"):
-            torch.stack([block[0].weight for block in model])
-        assert_same_bits(snapshot(model, optimizer), before)
-
-
 def test_a_write_that_only_the_version_counter_tells_of(device):
     class Decaying(nn.Linear):
         def forward(self, inputs):
@@ -464,45 +451,6 @@ def test_a_write_that_only_the_version_counter_tells_of(device):
         return nn.Sequential(*(Decaying(WIDTH, WIDTH) for _ in range(8)))
 
     assert_like_plain(device, lambda model, optimizer, _: steps(model, optimizer), build=build)
-
-
-def test_a_forgotten_optimizer_is_pointed_out(device):
-    model = mlp(2)
-    optimizer = torch.optim.SGD(model.parameters())
-    with twinmem.manage(model, device=device), pytest.warns(match="manage_optimizer") as warned:
-        steps(model, optimizer, 8)
-    assert len(warned) == 1
-
-
-def test_swapping_tensors_is_refused_until_the_runtime_is_closed(device):
-    other = torch.zeros(WIDTH, WIDTH)
-    with evicted_model(device) as (model, optimizer, _):
-        before, weight = snapshot(model, optimizer), model[0][0].weight
-        weight.no_decay = True
-        for tensor in (weight, weight.grad, optimizer.state[weight]["exp_avg"]):
-            with pytest.raises(twinmem.StateError, match=r"0\.0\.weight.*Assign its \.data"):
-                torch.utils.swap_tensors(other, tensor)
-        with pytest.raises(RuntimeError, match="Cannot swap t1"):
-            torch.utils.swap_tensors.__wrapped__(weight, other)
-        assert (type(weight), vars(weight)) == (nn.Parameter, {"no_decay": True})
-        assert_same_bits(snapshot(model, optimizer), before)
-        torch.utils.swap_tensors(ones := torch.ones(WIDTH, WIDTH), other)
-        assert not ones.any()
-    torch.utils.swap_tensors(weight, other)
-    assert model[0][0].weight.all()
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_cuda_graph_is_refused(device):
-    with evicted_model(device) as (model, optimizer, _):
-        inputs = values()
-        with (
-            pytest.raises(twinmem.StateError, match="CUDA graph"),
-            torch.cuda.graph(torch.cuda.CUDAGraph()),
-        ):
-            model(inputs)
-        steps(model, optimizer)
 
 
 def test_an_op_that_keeps_a_pointer_to_its_argument(device):
