@@ -1,6 +1,7 @@
 """Stock and unknown optimizers, each beside plain PyTorch."""
 
 import collections
+import contextlib
 import itertools
 
 import pytest
@@ -111,13 +112,20 @@ def test_a_replaced_optimizer_is_let_go(device, make, tmp_path):
         assert optimizer.state[model[0][0].weight]["step"] == 3
 
 
-def test_a_checkpoint_may_hold_optimizers_that_have_been_dropped(device, tmp_path):
+@contextlib.contextmanager
+def two_phases(device):
+    """Two steps with one optimizer, then three with another, while both are kept."""
     model = mlp()
     first, second = adamw(model), adamw(model)
     with twinmem.manage(model, first, device) as rt:
         steps(model, first)
         rt.manage_optimizer(second)
         steps(model, second, 3)
+        yield model, rt
+
+
+def test_a_checkpoint_may_hold_optimizers_that_have_been_dropped(device, tmp_path):
+    with two_phases(device) as (model, rt):
         rt.save(tmp_path)
     with twinmem.manage(model, adamw(model), device) as rt:
         rt.manage_optimizer(second := adamw(model))
@@ -153,12 +161,7 @@ def test_a_replaced_optimizer_is_let_go_on_every_rank():
 
 
 def test_an_iteration_does_not_wait_for_an_optimizer_that_was_superseded(device):
-    model = mlp()
-    first, second = adamw(model), adamw(model)
-    with twinmem.manage(model, first, device) as rt:
-        steps(model, first)
-        rt.manage_optimizer(second)
-        steps(model, second, 3)
+    with two_phases(device) as (_, rt):
         assert len(rt.history) == 5
 
 

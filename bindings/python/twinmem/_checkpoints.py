@@ -121,18 +121,15 @@ class CheckpointMethods:
                 raise getattr(_errors, report[0], _errors.Error)(f"on rank {rank}: {report[1]}")
         return [result for result, _ in shares]
 
-    def _optimizers_by_kind(self) -> dict[str, list[Optimizer]]:
-        return {
-            "optimizer": [step.optimizer for step in self._optimizers.steps],
-            "companion": self._optimizers.unmanaged(),
-        }
-
     def _describe(self, extra: Any) -> tuple[list[Piece], Node]:
         rank, device = self._rank, self._core.device.torch_device
         parts = self._checkpoint_parts()
         pieces = [part.piece(MODEL) for part in parts if part.is_written_by(rank)]
         description: Node = {}
-        for kind, optimizers in self._optimizers_by_kind().items():
+        for kind, optimizers in (
+            ("optimizer", [step.optimizer for step in self._optimizers.steps]),
+            ("companion", self._optimizers.companions()),
+        ):
             described = description[f"{kind}s"] = []
             for index, optimizer in enumerate(optimizers):
                 shelf = Shelf(f"{kind}{index}", device)
@@ -195,39 +192,47 @@ class _Load:
                     stacklevel=6,
                 )
             return
-        if len(saved["optimizers"]) < len(runtime._optimizers.steps):
-            runtime._optimizers.let_go_of_dropped()
-        for kind, present in runtime._optimizers_by_kind().items():
-            self._check_optimizers(kind, present, saved.get(f"{kind}s", []), parts)
+        self._check_managed(saved["optimizers"], parts)
+        self._check_companions(saved.get("companions", []), parts)
         group = runtime._checkpoint_group
         if len(saved["random"]) == (1 if group is None else group.size()):
             self._random = dict(decode(saved["random"][runtime._rank], fetch))
 
-    def _check_optimizers(
-        self, kind: str, present: list[Optimizer], saved: list[Node], parts: list[Part]
-    ) -> None:
-        if kind == "companion" and len(saved) != len(present):
+    def _check_managed(self, saved: list[Node], parts: list[Part]) -> None:
+        managed = self._runtime._optimizers
+        if len(saved) < len(managed.steps):
+            managed.let_go_of_dropped()
+        # It may hold optimizers that the program has dropped by now.
+        steps = [step() for step in managed.joined]
+        if len(saved) != len(steps):
+            steps = list(managed.steps)
+        if len(saved) != len(steps):
+            raise InvalidArgumentError(
+                f"the checkpoint has {len(saved)} optimizers, but the runtime {len(steps)}. "
+                "Pass optimizers=False to load the weights alone"
+            )
+        for index, step in enumerate(steps):
+            if step is not None:
+                self._check_optimizer(f"optimizer{index}", step.optimizer, saved[index], parts)
+
+    def _check_companions(self, saved: list[Node], parts: list[Part]) -> None:
+        present = self._runtime._optimizers.companions()
+        if len(saved) != len(present):
             warnings.warn(
                 f"the checkpoint has {len(saved)} optimizers that wrap or lie inside the managed "
                 f"ones, but the runtime {len(present)}, so their state was not loaded",
                 stacklevel=7,
             )
             return
-        places = list(range(len(present)))
-        joined = self._runtime._optimizers.joined
-        if kind == "optimizer" and len(saved) == len(joined):
-            # It may hold optimizers that the program has dropped by now.
-            places = [index for index, step in enumerate(joined) if step() is not None]
-        elif len(saved) != len(present):
-            raise InvalidArgumentError(
-                f"the checkpoint has {len(saved)} optimizers, but the runtime {len(present)}. "
-                "Pass optimizers=False to load the weights alone"
-            )
-        for index, optimizer in zip(places, present, strict=True):
-            section = f"{kind}{index}"
-            shelf = Shelf(section, self._device, self._reader.types(section))
-            self._optimizers.append(SavedOptimizer(optimizer, parts, shelf))
-            self._optimizers[-1].check(saved[index], self._reader)
+        for index, optimizer in enumerate(present):
+            self._check_optimizer(f"companion{index}", optimizer, saved[index], parts)
+
+    def _check_optimizer(
+        self, section: str, optimizer: Optimizer, saved: Node, parts: list[Part]
+    ) -> None:
+        shelf = Shelf(section, self._device, self._reader.types(section))
+        self._optimizers.append(SavedOptimizer(optimizer, parts, shelf))
+        self._optimizers[-1].check(saved, self._reader)
 
     def reserve(self) -> None:
         for optimizer in self._optimizers:

@@ -15,7 +15,10 @@ from twinmem._stepping import ManagedStep, is_managed_step
 
 
 class Step(Protocol):
-    """What ties one optimizer to a runtime, and is kept alive by that optimizer."""
+    """What ties one optimizer to a runtime, and is kept alive by that optimizer.
+
+    It may have a `flush` for updates that it put off.
+    """
 
     #: What the user gave in its place, if anything.
     wrapper: Optimizer | None
@@ -106,7 +109,7 @@ class ManagedOptimizers:
         if again or all(each in self._stepped or each in self._superseded for each in self.steps):
             self._end_iteration()
 
-    def unmanaged(self) -> list[Optimizer]:
+    def companions(self) -> list[Optimizer]:
         """The optimizers with state of their own that wrap a managed one or lie inside one."""
         found = []
         states: list[object] = [step.optimizer.state for step in self.steps]
