@@ -64,7 +64,7 @@ target_link_libraries(
 
 # The part that sees no PyTorch header: all of placement, and what that needs.
 file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS placement/*.cpp tracer/trace*.cpp)
-foreach(source stateful_tensor/size stateful_tensor/tensor_state stateful_tensor/detail/log
+foreach(source stateful_tensor/size stateful_tensor/tensor_state stateful_tensor/detail/base/log
         tracer/detail/compute_list tracer/detail/files tracer/memory_stats)
   list(APPEND plain_sources ${PROJECT_SOURCE_DIR}/${source}.cpp)
 endforeach()
@@ -91,7 +91,7 @@ target_link_libraries(twinmem_torch PUBLIC twinmem_common twinmem::libtorch)
 if(CUDAToolkit_FOUND)
   target_link_libraries(twinmem_torch PUBLIC twinmem::c10_cuda CUDA::cudart)
 endif()
-include(runtime/detail/optim/kernels.cmake)
+include(runtime/detail/optim/kernels/kernels.cmake)
 # at::parallel_for is a template, and runs on one thread without this.
 if(OpenMP_CXX_FOUND AND NOT TWINMEM_SANITIZE MATCHES thread)
   target_compile_options(twinmem_torch PRIVATE ${OpenMP_CXX_FLAGS})

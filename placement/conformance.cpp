@@ -3,7 +3,7 @@
 
 #include <twinmem/placement/conformance.h>
 #include <twinmem/placement/detail/planner.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem {
 namespace {

@@ -8,7 +8,7 @@
 
 #include <twinmem/placement/plugin.h>
 #include <twinmem/placement/policies.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem {
 namespace {

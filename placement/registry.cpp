@@ -9,7 +9,7 @@
 #include <absl/strings/str_split.h>
 
 #include <twinmem/placement/policies.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem {
 namespace {

@@ -3,11 +3,11 @@
 #include <numeric>
 #include <span>
 
-#include <twinmem/placement/detail/lower_bound.h>
-#include <twinmem/placement/detail/virtual_engine.h>
+#include <twinmem/placement/detail/replay/virtual_engine.h>
+#include <twinmem/placement/detail/schedule/lower_bound.h>
 #include <twinmem/placement/replay.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/rounding.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/rounding.h>
 #include <twinmem/tracer/trace_file.h>
 
 namespace twinmem {

@@ -1,9 +1,9 @@
 #include <cmath>
 
 #include <twinmem/runtime/adam.h>
-#include <twinmem/runtime/detail/optim/adam_core.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/runtime/detail/optim/deferred_updates.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 
 namespace twinmem::optim {
 namespace {

@@ -1,9 +1,9 @@
-#include <twinmem/placement/detail/adoption.h>
-#include <twinmem/runtime/detail/chunks.h>
-#include <twinmem/runtime/detail/engine.h>
+#include <twinmem/placement/detail/saved_trace.h>
+#include <twinmem/runtime/detail/engine/engine.h>
+#include <twinmem/runtime/detail/engine/packing.h>
 #include <twinmem/runtime/manager.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/tracer/trace_file.h>
 
 namespace twinmem {

@@ -1,11 +1,11 @@
 #include <absl/container/flat_hash_set.h>
 
-#include <twinmem/runtime/detail/op_recorder.h>
-#include <twinmem/runtime/detail/stand_ins.h>
+#include <twinmem/runtime/detail/measuring/op_recorder.h>
+#include <twinmem/runtime/detail/measuring/stand_ins.h>
 #include <twinmem/runtime/parameter_tracer.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 
 namespace twinmem {
 

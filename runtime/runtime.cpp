@@ -1,9 +1,9 @@
 #include <twinmem/runtime/detail/checkpoint/reader.h>
 #include <twinmem/runtime/detail/checkpoint/writer.h>
-#include <twinmem/runtime/detail/runtime_core.h>
+#include <twinmem/runtime/detail/model/runtime_core.h>
 #include <twinmem/runtime/runtime.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 
 namespace twinmem {
 namespace {

@@ -4,10 +4,10 @@
 #include <c10/core/GradMode.h>
 
 #include <twinmem/runtime/sharded_param.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/rounding.h>
-#include <twinmem/stateful_tensor/detail/tensors.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/rounding.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem {
 namespace {

@@ -4,11 +4,11 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include <twinmem/runtime/detail/autograd.h>
 #include <twinmem/runtime/detail/sharding/saving.h>
 #include <twinmem/runtime/detail/sharding/setup.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/runtime/detail/torch/autograd.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 
 namespace twinmem {
 namespace {

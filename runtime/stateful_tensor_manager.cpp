@@ -1,6 +1,6 @@
-#include <twinmem/runtime/detail/tensor_registry.h>
+#include <twinmem/runtime/detail/manual/tensor_registry.h>
 #include <twinmem/runtime/stateful_tensor_manager.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 
 namespace twinmem {
 

@@ -4,11 +4,11 @@
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 #include <twinmem/stateful_tensor/detail/device_state.h>
-#include <twinmem/stateful_tensor/detail/emulated_backend.h>
-#include <twinmem/stateful_tensor/detail/host_memory.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/stateful_tensor/detail/emulated/backend.h>
+#include <twinmem/stateful_tensor/detail/host/memory.h>
 #include <twinmem/stateful_tensor/device.h>
 
 namespace twinmem {

@@ -1,10 +1,10 @@
 #include <ATen/core/grad_mode.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/block.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/tensors.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
 #include <twinmem/stateful_tensor/moves.h>
 
 namespace twinmem {

@@ -8,7 +8,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_replace.h>
 
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/size.h>
 
 namespace twinmem {

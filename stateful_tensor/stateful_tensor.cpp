@@ -1,9 +1,9 @@
 #include <ATen/core/grad_mode.h>
 
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/tensor_keeper.h>
-#include <twinmem/stateful_tensor/detail/tensors.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
 #include <twinmem/stateful_tensor/moves.h>
 
 namespace twinmem {

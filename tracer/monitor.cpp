@@ -5,8 +5,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/device_state.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
 #include <twinmem/tracer/detail/files.h>
 #include <twinmem/tracer/monitor.h>
 

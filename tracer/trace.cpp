@@ -1,6 +1,6 @@
 #include <array>
 
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/tracer/trace_file.h>
 
 namespace twinmem {

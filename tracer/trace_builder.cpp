@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/tracer/trace_builder.h>
 #include <twinmem/tracer/trace_file.h>
 

@@ -8,7 +8,7 @@
 #include <absl/strings/escaping.h>
 #include <nlohmann/json.hpp>
 
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/tracer/detail/files.h>
 #include <twinmem/tracer/trace_file.h>
 

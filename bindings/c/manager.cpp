@@ -7,9 +7,9 @@
 
 #include <twinmem/c/manager.h>
 #include <twinmem/runtime/stateful_tensor_manager.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/host_memory.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/host/memory.h>
 
 struct twinmem_manager {
   twinmem::StatefulTensorManager manager;

@@ -1,6 +1,6 @@
 #include "doctor.h"
 
-#include <twinmem/runtime/detail/link_probe.h>
+#include <twinmem/runtime/detail/measuring/link_probe.h>
 
 namespace twinmem::python {
 

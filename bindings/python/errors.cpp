@@ -1,7 +1,7 @@
 // Gives C++ errors their Python types, and lets the library give up the GIL while it waits.
 #include <torch/csrc/Exceptions.h>
 
-#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 
 #include "callbacks.h"
 

@@ -1,4 +1,4 @@
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 #include "doctor.h"
 

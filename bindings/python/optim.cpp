@@ -1,7 +1,7 @@
 #include <pybind11/functional.h>
 
-#include <twinmem/runtime/detail/optim/adam_core.h>
-#include <twinmem/runtime/detail/optim/cpu_threads.h>
+#include <twinmem/runtime/detail/optim/deferred_updates.h>
+#include <twinmem/runtime/detail/optim/kernels/cpu_threads.h>
 #include <twinmem/runtime/runtime.h>
 
 #include "torch_casts.h"

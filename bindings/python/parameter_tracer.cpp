@@ -4,7 +4,7 @@
 #include <pybind11/typing.h>
 
 #include <twinmem/runtime/parameter_tracer.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 #include "callbacks.h"
 #include "torch_casts.h"

@@ -4,7 +4,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <twinmem/placement/conformance.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 #include "callbacks.h"
 #include "policy_owner.h"

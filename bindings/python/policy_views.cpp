@@ -4,7 +4,7 @@
 
 #include <pybind11/native_enum.h>
 
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem::python {
 

@@ -1,7 +1,7 @@
-#include <twinmem/runtime/detail/runtime_core.h>
+#include <twinmem/runtime/detail/model/runtime_core.h>
 #include <twinmem/runtime/stateful_tensor_manager.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 
 #include "policy_owner.h"
 #include "torch_casts.h"

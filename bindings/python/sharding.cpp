@@ -2,8 +2,8 @@
 
 #include <twinmem/runtime/sharded_param.h>
 #include <twinmem/runtime/sharded_runtime.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 
 #include "torch_casts.h"
 

@@ -1,6 +1,6 @@
 #include <pybind11/native_enum.h>
 
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/moves.h>
 
 #include "torch_casts.h"

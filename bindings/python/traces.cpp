@@ -1,6 +1,6 @@
 #include <twinmem/placement/replay.h>
 #include <twinmem/runtime/manager.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/tracer/trace_builder.h>
 #include <twinmem/tracer/trace_file.h>
 

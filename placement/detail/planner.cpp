@@ -6,7 +6,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <twinmem/placement/detail/planner.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/size.h>
 
 namespace twinmem::detail {

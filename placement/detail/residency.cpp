@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include <twinmem/placement/detail/residency.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem::detail {
 

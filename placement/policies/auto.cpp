@@ -3,7 +3,7 @@
 #include <optional>
 #include <utility>
 
-#include <twinmem/placement/detail/schedule.h>
+#include <twinmem/placement/detail/schedule/schedule.h>
 #include <twinmem/placement/policies.h>
 
 namespace twinmem::policies {

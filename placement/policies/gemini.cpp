@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include <twinmem/placement/policies.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem::policies {
 namespace {

@@ -1,5 +1,5 @@
 #include <twinmem/placement/policies.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/size.h>
 
 namespace twinmem::policies {

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include <twinmem/placement/policies.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem::policies {
 namespace {

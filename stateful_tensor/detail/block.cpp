@@ -4,9 +4,9 @@
 
 #include <c10/core/CPUAllocator.h>
 
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 #include <twinmem/stateful_tensor/detail/block.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/log.h>
 
 namespace twinmem::detail {
 

@@ -6,7 +6,7 @@
 #include <absl/container/inlined_vector.h>
 #include <c10/core/Storage.h>
 
-#include <twinmem/stateful_tensor/detail/host_arena.h>
+#include <twinmem/stateful_tensor/detail/host/arena.h>
 #include <twinmem/stateful_tensor/tensor_state.h>
 
 namespace twinmem::detail {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 #include <twinmem/stateful_tensor/detail/device_state.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/log.h>
 
 namespace twinmem::detail {
 

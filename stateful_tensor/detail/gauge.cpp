@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <mutex>
 
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/gauge.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
 
 namespace twinmem::detail {
 

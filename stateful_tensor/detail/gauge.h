@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include <twinmem/stateful_tensor/detail/mutex.h>
+#include <twinmem/stateful_tensor/detail/base/mutex.h>
 
 namespace twinmem::detail {
 

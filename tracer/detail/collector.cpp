@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include <twinmem/stateful_tensor/detail/host_memory.h>
+#include <twinmem/stateful_tensor/detail/host/memory.h>
 #include <twinmem/tracer/detail/collector.h>
 
 namespace twinmem::detail {

@@ -5,7 +5,7 @@
 #include <system_error>
 #include <utility>
 
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/size.h>
 #include <twinmem/tracer/detail/files.h>
 

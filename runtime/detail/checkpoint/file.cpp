@@ -8,7 +8,7 @@
 #include <system_error>
 
 #include <twinmem/runtime/detail/checkpoint/file.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem::detail {
 namespace {

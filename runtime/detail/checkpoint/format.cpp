@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include <twinmem/runtime/detail/checkpoint/format.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem::detail {
 namespace {

@@ -2,8 +2,8 @@
 #include <c10/util/accumulate.h>
 
 #include <twinmem/runtime/detail/checkpoint/piece.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/tensors.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
 

@@ -4,7 +4,7 @@
 
 #include <twinmem/runtime/detail/checkpoint/reader.h>
 #include <twinmem/runtime/detail/checkpoint/streaming.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem::detail {
 namespace {

@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include <twinmem/runtime/detail/checkpoint/streaming.h>
-#include <twinmem/runtime/detail/pins.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/tensors.h>
+#include <twinmem/runtime/detail/engine/pins.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
 namespace {

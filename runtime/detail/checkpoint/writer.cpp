@@ -6,7 +6,7 @@
 #include <twinmem/runtime/detail/checkpoint/format.h>
 #include <twinmem/runtime/detail/checkpoint/streaming.h>
 #include <twinmem/runtime/detail/checkpoint/writer.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem::detail {
 namespace {

@@ -4,12 +4,12 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_join.h>
 
-#include <twinmem/runtime/detail/flat_buffers.h>
+#include <twinmem/runtime/detail/engine/pins.h>
+#include <twinmem/runtime/detail/model/flat_buffers.h>
+#include <twinmem/runtime/detail/model/runtime_core.h>
 #include <twinmem/runtime/detail/optim/slot.h>
-#include <twinmem/runtime/detail/pins.h>
-#include <twinmem/runtime/detail/runtime_core.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/tensors.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
 namespace {

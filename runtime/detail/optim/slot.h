@@ -8,8 +8,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <twinmem/runtime/detail/engine.h>
-#include <twinmem/runtime/detail/optim/kernels.h>
+#include <twinmem/runtime/detail/engine/engine.h>
+#include <twinmem/runtime/detail/optim/kernels/kernels.h>
 
 namespace twinmem::detail {
 

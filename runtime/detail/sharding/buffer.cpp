@@ -3,7 +3,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include <twinmem/runtime/detail/sharding/buffer.h>
-#include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 
 namespace twinmem::detail {
 namespace {

@@ -8,8 +8,8 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include <twinmem/runtime/detail/engine.h>
-#include <twinmem/runtime/detail/sharding/group.h>
+#include <twinmem/runtime/detail/engine/engine.h>
+#include <twinmem/runtime/detail/sharding/rank_group.h>
 
 namespace twinmem::detail {
 

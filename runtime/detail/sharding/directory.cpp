@@ -9,11 +9,11 @@
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 
-#include <twinmem/runtime/detail/op_table.h>
 #include <twinmem/runtime/detail/sharding/directory.h>
 #include <twinmem/runtime/detail/sharding/sharder.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/runtime/detail/torch/op_table.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 
 namespace twinmem::detail {
 namespace {

@@ -2,7 +2,7 @@
 #include <map>
 
 #include <twinmem/runtime/detail/sharding/layout.h>
-#include <twinmem/stateful_tensor/detail/rounding.h>
+#include <twinmem/stateful_tensor/detail/base/rounding.h>
 
 namespace twinmem::detail {
 namespace {

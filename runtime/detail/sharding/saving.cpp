@@ -3,7 +3,7 @@
 #include <twinmem/runtime/detail/checkpoint/reader.h>
 #include <twinmem/runtime/detail/checkpoint/writer.h>
 #include <twinmem/runtime/detail/sharding/saving.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem::detail {
 namespace {

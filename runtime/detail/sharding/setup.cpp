@@ -5,10 +5,10 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
-#include <twinmem/runtime/detail/sharding/host_share.h>
+#include <twinmem/runtime/detail/sharding/host_allowance.h>
 #include <twinmem/runtime/detail/sharding/setup.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/log.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 
 namespace twinmem::detail {
 namespace {

@@ -6,13 +6,13 @@
 #include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
 
-#include <twinmem/runtime/detail/autograd.h>
-#include <twinmem/runtime/detail/key.h>
 #include <twinmem/runtime/detail/sharding/directory.h>
 #include <twinmem/runtime/detail/sharding/sharder.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
-#include <twinmem/stateful_tensor/detail/tensors.h>
+#include <twinmem/runtime/detail/torch/autograd.h>
+#include <twinmem/runtime/detail/torch/key.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
 namespace {

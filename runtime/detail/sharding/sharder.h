@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <twinmem/runtime/detail/runtime_core.h>
+#include <twinmem/runtime/detail/model/runtime_core.h>
 #include <twinmem/runtime/detail/sharding/gathers.h>
 #include <twinmem/runtime/detail/sharding/reductions.h>
 

@@ -2,12 +2,12 @@
 
 #include <absl/strings/str_join.h>
 
-#include <twinmem/runtime/detail/pins.h>
+#include <twinmem/runtime/detail/engine/pins.h>
 #include <twinmem/runtime/detail/sharding/hooks.h>
 #include <twinmem/runtime/detail/sharding/layout.h>
 #include <twinmem/runtime/detail/sharding/weights.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
-#include <twinmem/stateful_tensor/detail/tensors.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
 namespace {

@@ -2,8 +2,8 @@
 #include <fstream>
 
 #include <twinmem/runtime/adam.h>
-#include <twinmem/runtime/detail/optim/cpu_threads.h>
-#include <twinmem/runtime/detail/optim/share_search.h>
+#include <twinmem/runtime/detail/optim/cpu_share_search.h>
+#include <twinmem/runtime/detail/optim/kernels/cpu_threads.h>
 #include <twinmem/tracer/detail/period_timer.h>
 
 #include "network.h"

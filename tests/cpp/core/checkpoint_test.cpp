@@ -14,7 +14,7 @@
 #include <twinmem/runtime/detail/checkpoint/reader.h>
 #include <twinmem/runtime/detail/checkpoint/writer.h>
 #include <twinmem/runtime/runtime.h>
-#include <twinmem/stateful_tensor/detail/fail.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 #include "fixtures.h"
 

@@ -2,7 +2,7 @@
 #include <functional>
 #include <utility>
 
-#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 
 #include "network.h"
 #include "payloads.h"

@@ -4,7 +4,7 @@
 #include <string>
 
 #include <twinmem/stateful_tensor/detail/device_state.h>
-#include <twinmem/stateful_tensor/detail/emulated_backend.h>
+#include <twinmem/stateful_tensor/detail/emulated/backend.h>
 #include <twinmem/stateful_tensor/device.h>
 
 #include "testing.h"

@@ -2,9 +2,9 @@
 
 #include <fstream>
 
-#include <twinmem/stateful_tensor/detail/host_arena.h>
-#include <twinmem/stateful_tensor/detail/host_memory.h>
-#include <twinmem/stateful_tensor/detail/lock.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/host/arena.h>
+#include <twinmem/stateful_tensor/detail/host/memory.h>
 
 #include "fixtures.h"
 

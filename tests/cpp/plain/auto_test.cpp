@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include <twinmem/placement/detail/planner.h>
-#include <twinmem/placement/detail/room_curve.h>
-#include <twinmem/placement/detail/schedule.h>
+#include <twinmem/placement/detail/schedule/room_curve.h>
+#include <twinmem/placement/detail/schedule/schedule.h>
 #include <twinmem/placement/replay.h>
 
 #include "testing.h"

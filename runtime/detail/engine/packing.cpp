@@ -1,0 +1,199 @@
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <numeric>
+
+#include <twinmem/runtime/detail/engine/packing.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
+#include <twinmem/stateful_tensor/detail/base/rounding.h>
+
+namespace twinmem::detail {
+namespace {
+
+constexpr std::int64_t kMostChunkBytes = std::int64_t{4} << 20;
+/// A tensor is small if this many fit in a chunk.
+constexpr std::int64_t kLeastMembers = 8;
+
+/// The room that the tightest period has left beside what it pins.
+std::int64_t least_spare_bytes(const Trace& trace, const PlacementLimits& limits) {
+  std::vector<std::int64_t> released(trace.uses.size() + 1);
+  std::int64_t pinned = trace.fixed_bytes;
+  std::int64_t spare = kNever;
+  for (std::size_t i = 0; i < trace.uses.size(); ++i) {
+    const std::int64_t bytes = trace.tensors[trace.uses[i].id].bytes;
+    pinned += bytes - released[i];
+    released[trace.uses[i].released_at] += bytes;
+    spare = std::min(spare, limits.room_beside(trace.non_model_bytes[i]) - pinned);
+  }
+  return spare;
+}
+
+/// Tensors share a chunk only if they are of one kind and all frozen or all written.
+std::vector<std::vector<TensorId>> choose_members(Engine& engine, const Trace& trace) {
+  // A chunk is a small part of the spare room, so that an op which fitted before still does when
+  // its tensors bring their chunks along.
+  const std::int64_t chunk_bytes =
+      std::min(kMostChunkBytes, least_spare_bytes(trace, engine.limits()) / 8);
+  std::vector<bool> written(trace.tensors.size());
+  std::vector<bool> passed(trace.tensors.size());
+  for (const TensorUse& use : trace.uses)
+    written[use.id] = written[use.id] || use.access != Access::Read;
+  for (const TensorFree& freed : trace.frees) passed[freed.id] = true;
+
+  struct Open {
+    std::vector<TensorId> ids;
+    std::int64_t bytes = 0;
+  };
+  std::map<std::pair<TensorKind, bool>, Open> open;
+  std::vector<std::vector<TensorId>> chunks;
+  for (const TensorUse& use : trace.uses) {
+    if (passed[use.id]) continue;
+    passed[use.id] = true;
+    const auto& entry = engine.residency().entry(use.id);
+    const std::int64_t bytes = round_up(entry.bytes, HostArena::kAlignment);
+    const bool lasting =
+        entry.kind == TensorKind::Weight || entry.kind == TensorKind::OptimizerState;
+    if (!entry.present || entry.pins > 0 || !lasting || bytes * kLeastMembers > chunk_bytes ||
+        engine.transfers().block(use.id)->exposed) {
+      continue;
+    }
+    Open& chunk = open[{entry.kind, written[use.id]}];
+    if (chunk.bytes + bytes > chunk_bytes) chunks.push_back(std::exchange(chunk, {}).ids);
+    chunk.ids.push_back(use.id);
+    chunk.bytes += bytes;
+  }
+  for (auto& [key, chunk] : open) {
+    if (chunk.ids.size() > 1) chunks.push_back(std::move(chunk.ids));
+  }
+  return chunks;
+}
+
+TensorId merge(Engine& engine, const std::vector<TensorId>& members) {
+  Residency& residency = engine.residency();
+  Transfers& transfers = engine.transfers();
+  std::vector<std::int64_t> offsets;
+  std::vector<TensorId> resident;
+  std::int64_t bytes = 0;
+  for (const TensorId id : members) {
+    offsets.push_back(round_up(bytes, HostArena::kAlignment));
+    bytes = offsets.back() + residency.entry(id).bytes;
+    if (residency.entry(id).on_device) resident.push_back(id);
+  }
+  const TensorId id =
+      residency.add(text(residency.name(members[0]), " and ", members.size() - 1, " more"),
+                    residency.entry(members[0]).kind);
+  auto chunk = transfers.new_block(id, bytes);
+  chunk->reserve_host();
+  transfers.evict(resident);
+  char* data = chunk->host_data();
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    Block& member = *transfers.block(members[i]);
+    std::memcpy(data + offsets[i], member.host_data(), member.bytes());
+  }
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    chunk->take_storages(*transfers.block(members[i]), offsets[i]);
+    transfers.remove(members[i]);
+  }
+  transfers.install(std::move(chunk), Place::Host);
+  residency.set_members(id, members);
+  return id;
+}
+
+/// The trace as it would have been with each id replaced. A use of what is already pinned is no
+/// use.
+Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Residency& residency) {
+  Trace trace{.tensors = old.tensors,
+              .frees = old.frees,
+              .fixed_bytes = old.fixed_bytes,
+              .h2d_bytes_per_second = old.h2d_bytes_per_second,
+              .d2h_bytes_per_second = old.d2h_bytes_per_second};
+  for (auto id = static_cast<TensorId>(old.tensors.size()); id < residency.id_count(); ++id) {
+    trace.tensors.push_back({residency.name(id), residency.entry(id).kind,
+                             residency.entry(id).bytes, residency.members(id)});
+  }
+  const bool timed = !old.period_seconds.empty();
+  std::vector<std::int64_t> new_index(old.uses.size() + 1);
+  std::vector<std::int64_t> last_use(trace.tensors.size(), -1);
+  for (std::int64_t i = 0; i < std::ssize(old.uses); ++i) {
+    TensorUse use = old.uses[i];
+    if (new_id[use.id] != use.id) {
+      trace.tensors[use.id].bytes = 0;
+      use.id = new_id[use.id];
+      if (use.access == Access::Create) use.access = Access::Write;
+    }
+    std::int64_t& last = last_use[use.id];
+    if (last >= 0 && trace.uses[last].released_at > i) {
+      TensorUse& outer = trace.uses[last];
+      outer.access = std::max(outer.access, use.access);
+      outer.released_at = std::max(outer.released_at, use.released_at);
+      trace.uses.back().adjusts |= use.adjusts;
+      trace.non_model_bytes.back() = std::max(trace.non_model_bytes.back(), old.non_model_bytes[i]);
+      if (timed) trace.period_seconds.back() += old.period_seconds[i];
+    } else {
+      last = std::ssize(trace.uses);
+      trace.uses.push_back(use);
+      trace.non_model_bytes.push_back(old.non_model_bytes[i]);
+      if (timed) trace.period_seconds.push_back(old.period_seconds[i]);
+    }
+    new_index[i + 1] = std::ssize(trace.uses);
+  }
+  for (std::int64_t i = std::ssize(trace.uses) - 2; i >= 0; --i) {
+    if (!trace.uses[i].adjusts) trace.non_model_bytes[i] = trace.non_model_bytes[i + 1];
+  }
+  for (TensorUse& use : trace.uses) use.released_at = new_index[use.released_at];
+  for (TensorFree& freed : trace.frees) freed.index = new_index[freed.index];
+  return trace;
+}
+
+/// Whether the members are there, free to move, and as large as when the chunk was traced.
+bool can_restore(Engine& engine, const TracedTensor& chunk) {
+  std::int64_t bytes = 0;
+  for (const TensorId id : chunk.members) {
+    const auto& entry = engine.residency().entry(id);
+    if (!entry.present || entry.pins > 0 || engine.transfers().block(id)->exposed) return false;
+    bytes = round_up(bytes, HostArena::kAlignment) + entry.bytes;
+  }
+  return !chunk.members.empty() && bytes == chunk.bytes;
+}
+
+}  // namespace
+
+void restore_chunks(Engine& engine) {
+  const std::shared_ptr<const Trace> trace = engine.residency().list().trace();
+  // Chunks that were sized for a higher limit could keep an op from fitting.
+  if (least_spare_bytes(*trace, engine.limits()) < 0) return;
+  try {
+    for (const TracedTensor& chunk : trace->tensors) {
+      if (can_restore(engine, chunk)) merge(engine, chunk.members);
+    }
+  } catch (const Error& error) {
+    log(LogLevel::Info, "some small tensors stay on their own: ", error.what());
+  }
+  // Setting it again forgets the members' departure, which was no part of an iteration.
+  engine.residency().list().set_trace(trace);
+}
+
+void pack_chunks(Engine& engine) {
+  ComputeList& list = engine.residency().list();
+  const std::shared_ptr<const Trace> trace = list.trace();
+  if (std::any_of(trace->tensors.begin(), trace->tensors.end(),
+                  [](const TracedTensor& tensor) { return !tensor.members.empty(); })) {
+    restore_chunks(engine);
+    return;
+  }
+  const auto chunks = choose_members(engine, *trace);
+  if (chunks.empty()) return;
+  std::vector<TensorId> new_id(trace->tensors.size());
+  std::iota(new_id.begin(), new_id.end(), 0);
+  try {
+    for (const auto& members : chunks) {
+      const TensorId chunk = merge(engine, members);
+      for (const TensorId id : members) new_id[id] = chunk;
+    }
+  } catch (const Error& error) {
+    log(LogLevel::Info, "some small tensors stay on their own: ", error.what());
+  }
+  list.set_trace(std::make_shared<Trace>(renamed(*trace, new_id, engine.residency())));
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <twinmem/runtime/detail/engine/engine.h>
+
+namespace twinmem::detail {
+
+/// Packs small weights and small optimizer state, in order of first use, into chunks that move as
+/// one, and rewrites the trace to match. A small copy runs at a fraction of the link's rate.
+/// Members keep their own storages, since savers take a shared storage for a tie. Call it between
+/// iterations.
+void pack_chunks(Engine& engine);
+
+/// Makes those chunks of a loaded trace whose members all exist by now.
+void restore_chunks(Engine& engine);
+
+}  // namespace twinmem::detail

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <absl/container/flat_hash_map.h>
+
+#include <twinmem/runtime/detail/engine/engine.h>
+#include <twinmem/runtime/detail/model/aliasing.h>
+#include <twinmem/runtime/detail/model/flat_buffers.h>
+
+namespace twinmem::detail {
+
+/// Takes PyTorch tensors into an engine. Calls need the Lock.
+///
+/// It manages storages, not tensors, since ties and views share one. It keeps no tensor alive: a
+/// block goes when its storage does.
+class ModelData {
+ public:
+  explicit ModelData(Engine& engine) : engine_(engine) {}
+
+  /// Throws, with nothing changed, if the model cannot work under the engine's limits.
+  void check(const ModelTensors& model) const;
+  /// Throws unless `bytes` more of model data fit on the device and the host together.
+  void check_total(std::int64_t bytes, std::int64_t freed_host_bytes) const;
+  /// Tensors on the meta device get memory without values, here and in `take_buffers`.
+  void take_weights(const std::vector<NamedTensor>& weights);
+  void take_buffers(const std::vector<NamedTensor>& buffers);
+  /// Ends the loading of a model. If that failed, what was on the meta device returns there.
+  void end_loading(bool filled);
+
+  /// Manages a tensor that may be managed already, or may have been given other memory. A view of a
+  /// buffer that others refer to is left where it is.
+  void take(const at::Tensor& tensor, const std::string& name, TensorKind kind);
+  /// Manages a tensor that the iteration has just made and that nothing else writes.
+  void take_new(const at::Tensor& tensor, const std::string& name, TensorKind kind);
+  /// Gives `tensor` managed memory of its own, with its values unless it is on the meta device.
+  void take_apart(const at::Tensor& tensor, const std::string& name, TensorKind kind);
+  [[nodiscard]] bool holds(const at::Tensor& tensor) const;
+  /// The name that `tensor` itself was taken under, or empty.
+  [[nodiscard]] std::string taken_as(const at::Tensor& tensor) const;
+  /// The same, but a view has the name of its memory.
+  [[nodiscard]] std::string name_of(const at::Tensor& tensor) const;
+
+  /// The tensors that were taken and still exist.
+  [[nodiscard]] std::vector<at::Tensor> tensors() const;
+  /// Drops the weak references to them, which stand in the way of `torch.utils.swap_tensors`.
+  void forget_tensors();
+  /// Tries again to take the views that `take` left where they are, and warns once if some stay.
+  void review_views();
+  /// Where the weights were when they were taken.
+  [[nodiscard]] c10::Device origin() const { return origin_; }
+
+ private:
+  struct Record {
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    std::string name;
+  };
+
+  void remember(const at::Tensor& tensor, const std::string& name);
+  void remember_model_tensor(const NamedTensor& named);
+  void take_in_place(const at::Tensor& tensor, const std::string& name, TensorKind kind,
+                     bool is_new);
+  /// Copies tensors that share bytes into one new storage.
+  void take_copy(const SharedRange& range, TensorKind kind);
+  /// Copies the parts of the buffer that `tensor` is in, if nothing else refers to it.
+  void take_part(const at::Tensor& tensor, const std::string& name, TensorKind kind);
+  void move_to_device(const at::Tensor& tensor);
+
+  Engine& engine_;
+  absl::flat_hash_map<const c10::TensorImpl*, Record> records_;
+  /// Tensors that wait for their values, each with its former self on the meta device.
+  std::vector<std::pair<at::Tensor, at::Tensor>> unfilled_;
+  FlatBuffers flat_buffers_;
+  bool warned_of_views_ = false;
+  std::size_t records_after_purge_ = 0;
+  c10::Device origin_ = c10::kCPU;
+};
+
+}  // namespace twinmem::detail

@@ -1,0 +1,72 @@
+#include <ATen/ops/empty.h>
+#include <absl/container/flat_hash_map.h>
+
+#include <twinmem/runtime/detail/engine/pins.h>
+#include <twinmem/runtime/detail/model/restore.h>
+#include <twinmem/runtime/detail/torch/key.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
+
+namespace twinmem::detail {
+namespace {
+
+/// The arena is trimmed after this many bytes, so that the host never holds the model twice.
+constexpr std::int64_t kTrimBytes = std::int64_t{4} << 20;
+
+c10::Device choose_target(Engine& engine, c10::Device origin) {
+  if (origin.is_cpu()) return origin;
+  const Lock lock;
+  const std::int64_t needed = engine.residency().host_bytes() + engine.backend().allocated_bytes();
+  if (needed <= engine.limits().capacity_bytes - engine.limits().slack_bytes) return origin;
+  log(LogLevel::Warning, "the model data does not fit on ", origin.str(),
+      ", so close() leaves it on the CPU");
+  return c10::kCPU;
+}
+
+/// Returns the bytes that were copied.
+std::int64_t restore(Engine& engine, const std::vector<at::Tensor>& sharers, c10::Device target) {
+  const Lock lock;
+  const c10::Storage old = sharers.front().storage();
+  const auto bytes = static_cast<std::int64_t>(old.nbytes());
+  const bool managed = block_of(sharers.front()) != nullptr;
+  const bool emulated = old.device().is_cpu() && engine.backend().owns(old.data_ptr());
+  const bool elsewhere = old.device() != engine.backend().torch_device();
+  if (!managed && !emulated && (elsewhere || old.device() == target)) return 0;
+  const c10::Storage plain =
+      target.is_cpu() ? plain_cpu_storage(bytes)
+                      : at::empty({bytes}, at::TensorOptions(at::kByte).device(target)).storage();
+  bytes_of(plain).copy_(bytes_of(old));
+  if (old.device() == target) {
+    // The storage stays the same object, so views and state dicts follow.
+    old.set_data_ptr_noswap(plain.set_data_ptr({}));
+    return bytes;
+  }
+  for (const at::Tensor& tensor : sharers) {
+    tensor.set_data(tensor_on(plain, tensor, tensor.storage_offset() * tensor.element_size()));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void restore_tensors(Engine& engine, const std::vector<at::Tensor>& tensors, c10::Device origin) {
+  const c10::Device target = choose_target(engine, origin);
+  absl::flat_hash_map<const c10::StorageImpl*, std::vector<at::Tensor>> by_storage;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.has_storage() && !tensor.is_meta()) {
+      by_storage[tensor.storage().unsafeGetStorageImpl()].push_back(tensor);
+    }
+  }
+  std::int64_t untrimmed_bytes = 0;
+  for (const auto& [storage, sharers] : by_storage) {
+    untrimmed_bytes += restore(engine, sharers, target);
+    for (const at::Tensor& tensor : sharers) set_key(tensor, false);
+    if (untrimmed_bytes < kTrimBytes) continue;
+    const Lock lock;
+    engine.transfers().arena().trim();
+    untrimmed_bytes = 0;
+  }
+}
+
+}  // namespace twinmem::detail

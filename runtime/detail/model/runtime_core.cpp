@@ -1,0 +1,292 @@
+#include <algorithm>
+
+#include <c10/core/GradMode.h>
+
+#include <twinmem/runtime/detail/engine/packing.h>
+#include <twinmem/runtime/detail/model/assignments.h>
+#include <twinmem/runtime/detail/model/restore.h>
+#include <twinmem/runtime/detail/model/runtime_core.h>
+#include <twinmem/runtime/detail/sharding/hooks.h>
+#include <twinmem/runtime/detail/torch/autograd.h>
+#include <twinmem/runtime/detail/torch/collectives.h>
+#include <twinmem/runtime/detail/torch/key.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+
+namespace twinmem::detail {
+namespace {
+
+constexpr std::int64_t kMostPieceBytes = std::int64_t{512} << 20;
+
+thread_local RuntimeCore* adopter = nullptr;
+
+}  // namespace
+
+std::int64_t piece_bytes_under(const PlacementLimits& limits) {
+  return std::min({kMostPieceBytes, limits.model_data_bytes / 8, limits.capacity_bytes / 32});
+}
+
+RuntimeCore::RuntimeCore(std::shared_ptr<Engine> engine)
+    : engine_(std::move(engine)),
+      data_(*engine_),
+      units_(std::make_shared<Units>(engine_->device())) {
+  const Lock lock;
+  engine_->pin_holder = units_.get();
+  engine_->runtime = this;
+}
+
+RuntimeCore::~RuntimeCore() {
+  const Lock lock;
+  engine_->pin_holder = nullptr;
+  engine_->runtime = nullptr;
+}
+
+void RuntimeCore::check_open(const char* operation) const {
+  if (closed_) fail<StateError>(operation, " is not possible: the runtime is closed");
+  engine_->check_callable(operation);
+}
+
+void RuntimeCore::take_model(const ModelTensors& model) {
+  {
+    const Lock lock;
+    install_interception();
+    data_.check(model);
+  }
+  try {
+    const Lock lock;
+    data_.take_weights(model.weights);
+    data_.take_buffers(model.buffers);
+    for (const NamedTensor& weight : model.weights) {
+      take_weights({weight.tensor});
+      weight_bytes_ += static_cast<std::int64_t>(weight.tensor.nbytes());
+    }
+  } catch (const std::exception&) {
+    close();
+    throw;
+  }
+}
+
+void RuntimeCore::mark_filled() {
+  const Lock lock;
+  data_.end_loading(true);
+}
+
+void RuntimeCore::check_training(std::int64_t extra_bytes, std::int64_t op_bytes,
+                                 const at::Tensor& weight) {
+  const Lock lock;
+  check_open("manage_optimizer");
+  const PlacementLimits limits = engine_->limits();
+  const std::int64_t limit = std::min(limits.model_data_bytes, limits.capacity_bytes);
+  const std::int64_t needed = op_bytes + engine_->residency().fixed_bytes();
+  if (needed > limit) {
+    fail<OutOfMemoryError>(
+        limit == limits.model_data_bytes ? "model_data_limit" : "the memory limit", " is ",
+        format_bytes(limit), ", but one op of the optimizer needs ", format_bytes(needed),
+        " to update ", data_.name_of(weight), ". Raise it to at least ", needed, " bytes");
+  }
+  data_.check_total(extra_bytes, 0);
+}
+
+void RuntimeCore::watch_gradient(const at::Tensor& weight) {
+  set_gradient_callback(weight, [self = weak_from_this(), name = data_.name_of(weight) + ".grad"](
+                                    const at::Tensor& owner, bool is_new) {
+    const Lock lock;
+    const auto core = self.lock();
+    if (!core || core->closed_) return;
+    if (!is_new) {
+      core->data_.take(owner.grad(), name, TensorKind::Gradient);
+    } else if (!core->data_.holds(owner.grad())) {
+      core->data_.take_new(owner.grad(), name, TensorKind::Gradient);
+    }
+    core->engine_->gradient_arrived(owner);
+  });
+}
+
+void RuntimeCore::take_weights(const std::vector<at::Tensor>& weights,
+                               const std::function<std::string(std::size_t)>& name_at) {
+  const Lock lock;
+  if (closed_) return;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const at::Tensor& weight = weights[i];
+    if (const ShardHooks* hooks = shard_hooks; hooks && hooks->is_sharded(weight)) continue;
+    // As in plain PyTorch, a weight that the user put on another device stays there.
+    if (weight.device() != engine_->backend().torch_device()) continue;
+    if (!data_.holds(weight)) {
+      std::string name = data_.name_of(weight);
+      const Block* block = block_of(weight);
+      // A part of another runtime's model, which stays there.
+      if (name.empty() && block != nullptr && block->owner() != engine_.get()) continue;
+      if (name.empty() && name_at) name = name_at(i);
+      data_.take(weight, name.empty() ? "a parameter outside the model" : name, TensorKind::Weight);
+    }
+    if (!weight.requires_grad() || !weight.is_leaf()) continue;
+    if (!has_gradient_callback(weight)) watch_gradient(weight);
+    if (weight.grad().defined() && !data_.holds(weight.grad())) {
+      data_.take(weight.grad(), data_.name_of(weight) + ".grad", TensorKind::Gradient);
+    }
+  }
+}
+
+void RuntimeCore::take_state(const at::Tensor& weight, const std::string& key,
+                             const at::Tensor& state, bool is_new) {
+  const Lock lock;
+  if (closed_ || data_.holds(state) || weight.device() != engine_->backend().torch_device()) return;
+  const std::string name = text(data_.name_of(weight), ".", key);
+  if (is_new && state.has_storage() && state.storage().use_count() == 1) {
+    data_.take_new(state, name, TensorKind::OptimizerState);
+  } else if (!is_new || state.device() == weight.device()) {
+    data_.take(state, name, TensorKind::OptimizerState);
+  }
+}
+
+void RuntimeCore::place_state(const at::Tensor& weight, const std::string& key,
+                              const at::Tensor& state) {
+  const Lock lock;
+  check_open("loading optimizer state");
+  data_.take_apart(state, text(data_.name_of(weight), ".", key), TensorKind::OptimizerState);
+}
+
+bool RuntimeCore::holds(const at::Tensor& tensor) const {
+  const Lock lock;
+  return data_.holds(tensor);
+}
+
+std::string RuntimeCore::taken_as(const at::Tensor& tensor) const {
+  const Lock lock;
+  return data_.taken_as(tensor);
+}
+
+std::shared_ptr<Units::Call> RuntimeCore::enter_unit(std::vector<at::Tensor> tensors) {
+  const Lock lock;
+  check_open("running a managed module");
+  return std::make_shared<Units::Call>(units_->enter(std::move(tensors)));
+}
+
+void RuntimeCore::leave_unit(Units::Call& call, const std::vector<at::Tensor>& outputs,
+                             bool pin_backward) {
+  const Lock lock;
+  units_->leave(std::exchange(call, {}), outputs, pin_backward);
+}
+
+std::shared_ptr<void> RuntimeCore::use(const std::vector<at::Tensor>& tensors, bool write) {
+  const Lock lock;
+  check_open("use");
+  auto pins = std::make_shared<Pins>();
+  for (const at::Tensor& tensor : tensors) pins->add(tensor, write ? Access::Write : Access::Read);
+  pins->acquire();
+  return pins;
+}
+
+std::shared_ptr<void> RuntimeCore::begin_step(bool adopt) {
+  struct Step {
+    std::shared_ptr<RuntimeCore> core;
+    std::shared_ptr<void> device_scope;
+    RuntimeCore* outer = adopter;
+    ~Step() { adopter = outer; }
+  };
+  const Lock lock;
+  check_open("step");
+  auto step = std::make_shared<Step>();
+  step->core = shared_from_this();
+  step->device_scope = engine_->device().scope();
+  adopter = adopt ? this : nullptr;
+  return step;
+}
+
+bool RuntimeCore::adopting() {
+  // A closure runs forward and backward inside the step, and what they make is no optimizer state.
+  return adopter != nullptr && !c10::GradMode::is_enabled() && running_backward_id() < 0;
+}
+
+void RuntimeCore::adopt_made(const at::Tensor& source, const at::Tensor& made, TensorKind kind) {
+  const Lock lock;
+  ModelData& data = adopter->data_;
+  if (!made.defined() || made.dim() == 0 || !data.holds(source) || block_of(made) != nullptr)
+    return;
+  data.take_new(made, data.name_of(source) + (kind == TensorKind::Other ? ".temporary" : ".state"),
+                kind);
+}
+
+std::int64_t RuntimeCore::piece_bytes() const {
+  const Lock lock;
+  // Several batches even without a limit, so that a policy which keeps little gets its way.
+  return std::min(piece_bytes_under(engine_->limits()), weight_bytes_ / 2);
+}
+
+void RuntimeCore::end_iteration() {
+  const Lock lock;
+  check_open("end_iteration");
+  release_finished_collectives();
+  data_.review_views();
+  engine_->end_iteration([this] {
+    // Chunks are of use only to a model that moves.
+    if (engine_->accounts().current().evictions > 0 && !std::exchange(packed_, true)) {
+      pack_chunks(*engine_);
+    }
+  });
+}
+
+void RuntimeCore::quiesce(const char* operation) {
+  const Lock lock;
+  check_open(operation);
+  engine_->settle();
+  engine_->device().synchronize();
+  release_finished_collectives();
+}
+
+void RuntimeCore::suspend() {
+  const Lock lock;
+  quiesce("suspend");
+  for (TensorId id = 0; id < engine_->residency().id_count(); ++id) {
+    if (engine_->residency().entry(id).evictable()) engine_->move(id, Place::Host);
+  }
+  engine_->device().synchronize();
+}
+
+void RuntimeCore::close() {
+  std::vector<at::Tensor> tensors;
+  {
+    const Lock lock;
+    if (closed_) return;
+    engine_->check_callable("close");
+    engine_->end_deferring();
+    data_.end_loading(false);
+    release_finished_collectives();
+    units_->release_spare_pins();
+    const Residency& residency = engine_->residency();
+    if (residency.device_bytes() > residency.held_bytes() + residency.fixed_bytes()) {
+      fail<StateError>(
+          "close is not possible while tensors are in use. Leave every use() and wait ",
+          "for every collective first");
+    }
+    engine_->lift_cap();
+    tensors = data_.tensors();
+  }
+  // A gradient that was never taken, such as a sparse one, must follow its weight too.
+  std::vector<at::Tensor> loose;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.requires_grad() && tensor.is_leaf() && tensor.grad().defined())
+      loose.push_back(tensor.grad());
+  }
+  for (const at::Tensor& gradient : loose) {
+    if (!gradient.key_set().has(kKey)) tensors.push_back(gradient);
+  }
+  restore_tensors(*engine_, tensors, data_.origin());
+  abandon();
+}
+
+void RuntimeCore::abandon() {
+  const Lock lock;
+  if (std::exchange(closed_, true)) return;
+  for (const at::Tensor& tensor : data_.tensors()) set_gradient_callback(tensor, nullptr);
+  data_.forget_tensors();
+  adopt_assigned();
+  engine_->shut_down();
+}
+
+bool RuntimeCore::closed() const {
+  const Lock lock;
+  return closed_;
+}
+
+}  // namespace twinmem::detail

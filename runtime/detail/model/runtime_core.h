@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <twinmem/runtime/detail/model/model_data.h>
+#include <twinmem/runtime/detail/model/units.h>
+
+namespace twinmem::detail {
+
+/// The most model data that one piece of a list op, or one batch of an optimizer step, should pin.
+std::int64_t piece_bytes_under(const PlacementLimits& limits);
+
+/// A runtime's working parts, and the calls that hooks make. Exported for the Python binding alone.
+class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore> {
+ public:
+  explicit RuntimeCore(std::shared_ptr<Engine> engine);
+  ~RuntimeCore();
+  RuntimeCore(const RuntimeCore&) = delete;
+  RuntimeCore& operator=(const RuntimeCore&) = delete;
+
+  /// If it throws, the model is as it was. Tensors on the meta device get memory without values,
+  /// and return there if the runtime closes before `mark_filled`.
+  void take_model(const ModelTensors& model);
+  void mark_filled();
+  /// Throws unless `extra_bytes` of gradients and state will fit, and `op_bytes` at once for
+  /// `weight`.
+  void check_training(std::int64_t extra_bytes, std::int64_t op_bytes, const at::Tensor& weight);
+
+  /// Makes sure that `weights` and their gradients are managed, whatever was assigned to them.
+  void take_weights(const std::vector<at::Tensor>& weights,
+                    const std::function<std::string(std::size_t)>& name_at = nullptr);
+  /// Manages optimizer state of `weight`. `is_new` says that the running step has just made it.
+  void take_state(const at::Tensor& weight, const std::string& key, const at::Tensor& state,
+                  bool is_new);
+  /// Gives `state` managed memory of its own, with its values unless it is on the meta device.
+  void place_state(const at::Tensor& weight, const std::string& key, const at::Tensor& state);
+  [[nodiscard]] bool holds(const at::Tensor& tensor) const;
+  [[nodiscard]] std::string taken_as(const at::Tensor& tensor) const;
+
+  std::shared_ptr<Units::Call> enter_unit(std::vector<at::Tensor> tensors);
+  void leave_unit(Units::Call& call, const std::vector<at::Tensor>& outputs, bool pin_backward);
+  std::shared_ptr<void> use(const std::vector<at::Tensor>& tensors, bool write);
+
+  /// Starts an optimizer step on this thread, until the token is dropped. With `adopt`, tensors
+  /// that the step makes from managed ones are managed as they appear.
+  std::shared_ptr<void> begin_step(bool adopt);
+  [[nodiscard]] std::int64_t piece_bytes() const;
+  void end_iteration();
+  void suspend();
+  /// Throws if the runtime is closed. Else it waits until all model data has its final values.
+  void quiesce(const char* operation);
+
+  void close();
+  /// Ends management without copying anything. Tensors keep the memory that they point at.
+  void abandon();
+  [[nodiscard]] bool closed() const;
+
+  /// Using either needs the Lock.
+  [[nodiscard]] Engine& engine() { return *engine_; }
+  [[nodiscard]] ModelData& data() { return data_; }
+
+  /// Whether this thread is in a step that adopts.
+  static bool adopting();
+  static void adopt_made(const at::Tensor& source, const at::Tensor& made, TensorKind kind);
+
+ private:
+  void check_open(const char* operation) const;
+  void watch_gradient(const at::Tensor& weight);
+
+  std::shared_ptr<Engine> engine_;
+  ModelData data_;
+  std::shared_ptr<Units> units_;
+  std::int64_t weight_bytes_ = 0;
+  bool packed_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace twinmem::detail

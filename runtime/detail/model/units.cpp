@@ -1,0 +1,108 @@
+#include <algorithm>
+
+#include <twinmem/runtime/detail/model/units.h>
+#include <twinmem/runtime/detail/torch/autograd.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+
+namespace twinmem::detail {
+namespace {
+
+std::uint32_t version_of(const at::Tensor& tensor) {
+  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
+/// A compiled block writes through raw pointers, and tells of it only by the version counter.
+void keep_raw_writes(const Units::Call& call) {
+  for (std::size_t i = 0; i < call.tensors.size(); ++i) {
+    if (version_of(call.tensors[i]) == call.versions[i]) continue;
+    Block* block = block_of(call.tensors[i]);
+    if (block == nullptr) continue;
+    Residency& residency = engine_of(*block).residency();
+    if (!residency.entry(block->id()).on_device || residency.entry(block->id()).dirty) continue;
+    block->prepare(true);
+    residency.mark_dirty(block->id());
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Pins> Units::pin(const std::vector<at::Tensor>& tensors) {
+  auto pins = std::make_shared<Pins>();
+  for (const at::Tensor& tensor : tensors) pins->add(tensor, Access::Read);
+  if (pins->empty() || !pins->fit()) return nullptr;
+  try {
+    pins->acquire();
+  } catch (const OutOfMemoryError&) {
+    return nullptr;
+  }
+  std::erase_if(spare_pins_, [](const auto& other) { return other.expired(); });
+  spare_pins_.push_back(pins);
+  return pins;
+}
+
+bool Units::release_spare_pins() {
+  bool released = false;
+  for (const auto& spare : std::exchange(spare_pins_, {})) {
+    if (const auto pins = spare.lock()) {
+      pins->release();
+      released = true;
+    }
+  }
+  return released;
+}
+
+std::shared_ptr<Units::Pass> Units::advance_pass() {
+  const int id = running_backward_id();
+  if (id < 0) return nullptr;
+  std::erase_if(passes_, [](const auto& other) { return other.expired(); });
+  for (const auto& known : passes_) {
+    auto pass = known.lock();
+    if (!pass || pass->id != id) continue;
+    // Backward runs nodes from the newest to the oldest, so a unit is done once it is past its
+    // first.
+    std::erase_if(pass->inside, [node = running_node_number()](const auto& unit) {
+      return unit.first->first_node > node;
+    });
+    return pass;
+  }
+  auto pass = std::make_shared<Pass>(Pass{.id = id, .device_scope = device_.scope()});
+  keep_until_backward_ends(pass);
+  passes_.push_back(pass);
+  return pass;
+}
+
+Units::Call Units::enter(std::vector<at::Tensor> tensors) {
+  advance_pass();
+  auto pins = pin(tensors);
+  std::vector<std::uint32_t> versions(tensors.size());
+  std::transform(tensors.begin(), tensors.end(), versions.begin(), &version_of);
+  return {std::move(tensors), std::move(pins), device_.scope(), next_node_number(),
+          std::move(versions)};
+}
+
+void Units::leave(Call call, const std::vector<at::Tensor>& outputs, bool pin_backward) {
+  keep_raw_writes(call);
+  call.pins.reset();
+  call.device_scope.reset();
+  if (!pin_backward) call.tensors.clear();
+  const auto finished = std::make_shared<const Call>(std::move(call));
+  for (const at::Tensor& output : outputs) {
+    before_backward_of(output, finished->first_node, [units = weak_from_this(), finished] {
+      const Lock lock;
+      if (const auto alive = units.lock()) alive->enter_backward(finished);
+    });
+  }
+}
+
+void Units::enter_backward(const std::shared_ptr<const Call>& call) {
+  const auto pass = advance_pass();
+  if (!pass) return;
+  auto& inside = pass->inside;
+  if (std::none_of(inside.begin(), inside.end(),
+                   [&](const auto& unit) { return unit.first == call; })) {
+    inside.emplace_back(call, pin(call->tensors));
+  }
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include <twinmem/runtime/detail/engine/pins.h>
+
+namespace twinmem::detail {
+
+/// Pins a unit's weights around its forward and backward, for kernels that take raw pointers, and
+/// so that they are fetched as a group. These pins give way when an op needs the room: the dispatch
+/// key then fetches each tensor on its own. Calls need the Lock.
+class Units final : public PinHolder, public std::enable_shared_from_this<Units> {
+ public:
+  /// One forward of a unit. Its pins last until `leave`, or until it is dropped.
+  struct Call {
+    std::vector<at::Tensor> tensors;
+    std::shared_ptr<Pins> pins;
+    std::shared_ptr<void> device_scope;
+    std::uint64_t first_node = 0;
+    /// The tensors' version counters at the start.
+    std::vector<std::uint32_t> versions;
+  };
+
+  explicit Units(Device device) : device_(std::move(device)) {}
+
+  Call enter(std::vector<at::Tensor> tensors);
+  /// With `pin_backward`, the tensors are pinned again when backward reaches one of `outputs`.
+  void leave(Call call, const std::vector<at::Tensor>& outputs, bool pin_backward);
+  bool release_spare_pins() override;
+
+ private:
+  /// One backward call, and the units that it is inside of.
+  struct Pass {
+    int id = -1;
+    std::shared_ptr<void> device_scope;
+    std::vector<std::pair<std::shared_ptr<const Call>, std::shared_ptr<Pins>>> inside;
+  };
+
+  std::shared_ptr<Pins> pin(const std::vector<at::Tensor>& tensors);
+  /// The running backward call, less the units that it has finished. Null outside backward.
+  std::shared_ptr<Pass> advance_pass();
+  void enter_backward(const std::shared_ptr<const Call>& call);
+
+  Device device_;
+  std::vector<std::weak_ptr<Pins>> spare_pins_;
+  std::vector<std::weak_ptr<Pass>> passes_;
+};
+
+}  // namespace twinmem::detail

@@ -1,0 +1,199 @@
+#include <chrono>
+#include <random>
+
+#include <absl/strings/str_join.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <twinmem/runtime/detail/sharding/rank_group.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
+
+namespace twinmem::detail {
+namespace {
+
+std::string message_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+}
+
+/// The same memory as a tensor that owns nothing. Gloo drops its tensors on threads of its own,
+/// where the deleter of a managed storage would wait for the Lock while we wait for Gloo.
+at::Tensor unowned(const at::Tensor& values, c10::ScalarType type) {
+  const auto count = static_cast<std::int64_t>(values.nbytes() / c10::elementSize(type));
+  return at::for_blob(values.data_ptr(), {count})
+      .options(values.options().dtype(type))
+      .target_device(values.device())
+      .make_tensor();
+}
+
+at::Tensor summable(const at::Tensor& values) {
+  return unowned(values, c10::toRealValueType(values.scalar_type()));
+}
+
+}  // namespace
+
+struct Group::Link {
+  c10::intrusive_ptr<c10d::ProcessGroup> group;
+  c10::intrusive_ptr<c10d::Store> store;
+  c10::intrusive_ptr<c10d::Backend::Options> options;
+
+  [[nodiscard]] std::chrono::milliseconds timeout() const {
+    return options ? options->timeout : kProcessGroupDefaultTimeout;
+  }
+};
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  return text(ranks.size() == 1 ? "rank " : "ranks ", absl::StrJoin(ranks, ", "));
+}
+
+Group::Group(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device)
+    : link_(std::make_unique<Link>(Link{group})),
+      rank_(group ? group->getRank() : 0),
+      size_(group ? group->getSize() : 0) {
+  if (!group) fail<InvalidArgumentError>("the process group is null");
+  link_->store = group->getStore();
+  if (!link_->store && size_ > 1) fail<InvalidArgumentError>("the process group has no store");
+  if (group->hasBackends()) {
+    try {
+      link_->options = group->getBackend(device.type())->getBackendOptions();
+    } catch (const c10::Error& error) {
+      fail<InvalidArgumentError>("the process group cannot carry tensors on ", device.str(),
+                                 ". Use NCCL for a GPU and Gloo for the emulated device (",
+                                 message_of(error), ")");
+    }
+  }
+  // A store outlives a restart by torchrun, so keys that a counter named could be left over.
+  std::random_device random;
+  const std::int64_t drawn = (std::int64_t{random()} << 31) ^ random();
+  const at::Tensor name = at::full({1}, drawn, at::TensorOptions(at::kLong).device(device));
+  broadcast(name, 0)();
+  prefix_ = text("twinmem/", name.item<std::int64_t>(), "/");
+}
+
+Group::~Group() = default;
+
+std::string Group::key(std::int64_t round, int rank) const {
+  return text(prefix_, round, "/", rank);
+}
+
+void Group::check_intact() const {
+  if (failure_.empty()) return;
+  fail<StateError>(failure_, ". The ranks are out of step: restart them from the last checkpoint");
+}
+
+void Group::give_up(const std::string& reason) {
+  if (failure_.empty() && size_ > 1) failure_ = reason;
+}
+
+std::vector<std::string> Group::exchange(const std::string& message, const std::string& doing) {
+  check_intact();
+  if (size_ == 1) return {message};
+  c10d::Store& store = *link_->store;
+  const std::int64_t round = round_++;
+  std::vector<std::string> keys;
+  keys.reserve(size_);
+  for (int rank = 0; rank < size_; ++rank) keys.push_back(key(round, rank));
+  std::vector<std::string> messages;
+  try {
+    store.set(keys[rank_], message);
+    store.wait(keys, link_->timeout());
+    for (const auto& bytes : store.multiGet(keys))
+      messages.emplace_back(bytes.begin(), bytes.end());
+    // Whoever has written this round's key has read those of the round before.
+    if (round > 0) store.deleteKey(key(round - 1, rank_));
+    return messages;
+  } catch (const std::exception& error) {
+    failure_ = text("rank ", rank_, " lost the process group's store while it was ", doing, " (",
+                    message_of(error), ")");
+  }
+  try {
+    std::vector<int> silent;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (!store.check({keys[rank]})) silent.push_back(rank);
+    }
+    if (!silent.empty()) {
+      failure_ = text("rank ", rank_, " was ", doing, ", but ", name_ranks(silent),
+                      " did not answer within the process group's timeout of ",
+                      std::chrono::duration<double>(link_->timeout()).count(),
+                      " s. A rank has died, or is not running the model: one that leaves the "
+                      "model to others must wait in the runtime's barrier()");
+    }
+  } catch (const std::exception& error) {
+    log(LogLevel::Debug, "cannot tell which ranks are silent: ", message_of(error));
+  }
+  check_intact();
+  return messages;
+}
+
+void Group::agree(const std::string& doing, const std::function<void()>& work) {
+  std::exception_ptr own;
+  std::string verdict = "+";
+  try {
+    work();
+  } catch (const std::exception& error) {
+    own = std::current_exception();
+    verdict = "-" + message_of(error);
+  }
+  const std::vector<std::string> verdicts = exchange(verdict, doing);
+  if (own) std::rethrow_exception(own);
+  for (int rank = 0; rank < size_; ++rank) {
+    if (verdicts[rank] == "+") continue;
+    fail<StateError>("rank ", rank, " failed while ", doing, ": ", verdicts[rank].substr(1));
+  }
+}
+
+template <typename Start>
+Group::Wait Group::launch(const char* collective, Start start) {
+  check_intact();
+  const auto guarded = [this, collective](const auto& call) {
+    try {
+      call();
+    } catch (const std::exception& error) {
+      if (failure_.empty()) {
+        failure_ = text(collective, " failed on rank ", rank_,
+                        ", probably because another rank has died (", message_of(error), ")");
+      }
+      check_intact();
+    }
+  };
+  c10::intrusive_ptr<c10d::Work> work;
+  guarded([&] { work = start(*link_->group); });
+  return [guarded, work] {
+    if (work) guarded([&] { work->wait(); });
+  };
+}
+
+Group::Wait Group::all_gather(const at::Tensor& whole) {
+  return launch("an all-gather", [&](c10d::ProcessGroup& group) {
+    at::Tensor bytes = unowned(whole, at::kByte);
+    at::Tensor own = bytes.view({size_, -1})[rank_];
+    return group._allgather_base(bytes, own);
+  });
+}
+
+Group::Wait Group::reduce_scatter(const at::Tensor& whole) {
+  return launch("a reduce-scatter", [&](c10d::ProcessGroup& group) {
+    at::Tensor values = summable(whole);
+    at::Tensor own = values.view({size_, -1})[rank_];
+    return group._reduce_scatter_base(own, values);
+  });
+}
+
+Group::Wait Group::all_reduce(const at::Tensor& values) {
+  return launch("an all-reduce", [&](c10d::ProcessGroup& group) {
+    std::vector<at::Tensor> tensors{summable(values)};
+    return group.allreduce(tensors);
+  });
+}
+
+Group::Wait Group::broadcast(const at::Tensor& values, int root) {
+  return launch("a broadcast", [&](c10d::ProcessGroup& group) {
+    std::vector<at::Tensor> tensors{unowned(values, at::kByte)};
+    c10d::BroadcastOptions options;
+    options.rootRank = root;
+    return group.broadcast(tensors, options);
+  });
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,234 @@
+// The boxed fallback that sees every PyTorch op on a managed tensor, and pins its arguments.
+#include <algorithm>
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <twinmem/runtime/detail/engine/pins.h>
+#include <twinmem/runtime/detail/model/assignments.h>
+#include <twinmem/runtime/detail/model/runtime_core.h>
+#include <twinmem/runtime/detail/sharding/hooks.h>
+#include <twinmem/runtime/detail/torch/collectives.h>
+#include <twinmem/runtime/detail/torch/key.h>
+#include <twinmem/runtime/detail/torch/op_table.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+
+namespace twinmem::detail {
+namespace {
+
+using torch::jit::Stack;
+
+template <typename Visit>
+void each_tensor(const c10::IValue& value, Visit& visit) {
+  if (value.isTensor()) {
+    visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& element : value.toListRef()) each_tensor(element, visit);
+  }
+}
+
+/// One op on its way down. Its arguments are the last values of the stack.
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, const OpInfo& info)
+      : op_(op),
+        below_(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey)),
+        info_(info) {}
+
+  void run(Stack& stack) const {
+    if (info_.splits) {
+      const std::vector<std::size_t> ends = piece_ends(arguments(stack));
+      if (ends.size() > 1) {
+        run_in_pieces(stack, ends);
+        return;
+      }
+    }
+    run_whole(stack);
+  }
+
+ private:
+  [[nodiscard]] c10::ArrayRef<c10::IValue> arguments(const Stack& stack) const {
+    return torch::jit::last(stack, info_.writes.size());
+  }
+  [[nodiscard]] c10::ArrayRef<c10::IValue> results(const Stack& stack) const {
+    return torch::jit::last(stack, op_.schema().returns().size());
+  }
+
+  void run_whole(Stack& stack) const {
+    // What an optimizer makes from the first argument is named after it.
+    const bool watched = (info_.makes_like || info_.splits) && RuntimeCore::adopting();
+    const c10::IValue source = watched ? arguments(stack).front() : c10::IValue();
+    Pins pins;
+    if (!info_.passes) {
+      pin(arguments(stack), pins);
+    } else if (Engine::any_deferred()) {
+      settle(arguments(stack));
+    }
+    op_.redispatchBoxed(below_, &stack);
+    if (info_.collective) {
+      hold_until_done(std::move(pins), results(stack));
+      return;
+    }
+    if (info_.rebinds) {
+      const Lock lock;
+      if (block_of(stack.back().toTensor()) != nullptr) set_key(stack.back().toTensor(), true);
+    }
+    if (info_.precedes_numpy) copy_for_numpy(stack.back());
+    if (watched && !results(stack).empty()) {
+      pins.release();
+      adopt(source, results(stack).front());
+    }
+  }
+
+  void pin(c10::ArrayRef<c10::IValue> values, Pins& pins) const {
+    const Lock lock;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const Access access = info_.writes[i] != 0 ? Access::Write : Access::Read;
+      auto add = [&](const at::Tensor& tensor) { pins.add(tensor, access); };
+      each_tensor(values[i], add);
+    }
+    release_finished_collectives();
+    pins.acquire();
+  }
+
+  /// A view can be read with no further op, as `torch.save` and `tolist` do.
+  static void settle(c10::ArrayRef<c10::IValue> values) {
+    const Lock lock;
+    auto settle_one = [](const at::Tensor& tensor) {
+      if (const Block* block = block_of(tensor)) engine_of(*block).settle(block->id());
+    };
+    for (const c10::IValue& value : values) each_tensor(value, settle_one);
+  }
+
+  /// An array would go on pointing at memory that an eviction frees. Only the emulated device lets
+  /// a managed tensor get this far, and a copy is what `.cpu().numpy()` gives on a GPU.
+  static void copy_for_numpy(c10::IValue& result) {
+    const at::Tensor& tensor = result.toTensor();
+    if (tensor.is_cpu() && tensor.key_set().has(kKey)) result = tensor.clone();
+  }
+
+  static void adopt(const c10::IValue& source, const c10::IValue& made) {
+    if (source.isTensor() && made.isTensor()) {
+      RuntimeCore::adopt_made(source.toTensor(), made.toTensor(), TensorKind::OptimizerState);
+    } else if (source.isTensorList() && made.isTensorList()) {
+      const auto sources = source.toListRef();
+      const auto tensors = made.toListRef();
+      for (std::size_t i = 0; i < std::min(sources.size(), tensors.size()); ++i) {
+        RuntimeCore::adopt_made(sources[i].toTensor(), tensors[i].toTensor(), TensorKind::Other);
+      }
+    }
+  }
+
+  /// Where to cut the lists so that each piece is a small part of the limit.
+  static std::vector<std::size_t> piece_ends(c10::ArrayRef<c10::IValue> values) {
+    if (!values.front().isTensorList()) return {};
+    const std::size_t count = values.front().toListRef().size();
+    std::vector<std::size_t> ends;
+    std::int64_t piece_bytes = 0;
+    const Lock lock;
+    for (std::size_t i = 0; i < count; ++i) {
+      std::int64_t bytes = 0;
+      std::int64_t most_bytes = kNever;
+      for (const c10::IValue& value : values) {
+        if (!value.isTensorList() || value.toListRef().size() != count) continue;
+        const Block* block = block_of(value.toListRef()[i].toTensor());
+        if (block == nullptr || engine_of(*block).residency().entry(block->id()).pins > 0) continue;
+        bytes += block->bytes();
+        most_bytes = std::min(most_bytes, piece_bytes_under(engine_of(*block).limits()));
+      }
+      if (piece_bytes > 0 && piece_bytes + bytes > most_bytes) {
+        ends.push_back(i);
+        piece_bytes = 0;
+      }
+      piece_bytes += bytes;
+    }
+    ends.push_back(count);
+    return ends;
+  }
+
+  [[nodiscard]] c10::IValue slice(const c10::IValue& value, std::size_t argument, std::size_t count,
+                                  std::size_t begin, std::size_t end) const {
+    if (value.isList() && value.toListRef().size() == count) {
+      c10::impl::GenericList part(value.toList().elementType());
+      for (const c10::IValue& element : value.toListRef().slice(begin, end - begin))
+        part.push_back(element);
+      return part;
+    }
+    if (value.isTensor() && op_.schema().arguments()[argument].name() == "scalars") {
+      return value.toTensor().slice(0, static_cast<std::int64_t>(begin),
+                                    static_cast<std::int64_t>(end));
+    }
+    return value;
+  }
+
+  void run_in_pieces(Stack& stack, const std::vector<std::size_t>& ends) const {
+    const std::vector<c10::IValue> whole = torch::jit::pop(stack, info_.writes.size());
+    Stack joined;
+    std::size_t begin = 0;
+    for (const std::size_t end : ends) {
+      Stack piece;
+      for (std::size_t i = 0; i < whole.size(); ++i) {
+        piece.push_back(slice(whole[i], i, ends.back(), begin, end));
+      }
+      run_whole(piece);
+      for (std::size_t i = 0; i < joined.size(); ++i) joined[i].toList().append(piece[i].toList());
+      if (begin == 0) joined = std::move(piece);
+      begin = end;
+    }
+    std::move(joined.begin(), joined.end(), std::back_inserter(stack));
+  }
+
+  const c10::OperatorHandle& op_;
+  c10::DispatchKeySet below_;
+  const OpInfo& info_;
+};
+
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  try {
+    OpInfo scratch;
+    const OpInfo* info = nullptr;
+    {
+      const Lock lock;
+      info = &op_info(op, scratch);
+      adopt_assigned();
+      if (info->precedes_assignment) {
+        expect_assignment(torch::jit::peek(*stack, 0, 2).toTensor());
+      }
+    }
+    const auto run = [&] { Call(op, keys, *info).run(*stack); };
+    if (ShardHooks* hooks = shard_hooks) {
+      hooks->run(op, *info, *stack, run);
+    } else {
+      run();
+    }
+  } catch (const Error& error) {
+    rethrow_through_torch(error);
+  }
+}
+
+/// Reaches the key set, which TensorImpl offers only to its subclasses.
+struct KeyAccess : c10::TensorImpl {
+  static c10::DispatchKeySet& keys(c10::TensorImpl& tensor) { return tensor.*&KeyAccess::key_set_; }
+};
+
+}  // namespace
+
+void install_interception() {
+  static torch::Library* library = nullptr;
+  if (library != nullptr) return;
+  if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey)) {
+    fail<StateError>("twinmem needs PyTorch's dispatch key ", c10::toString(kKey),
+                     ", but another library, probably torchdistx, has taken it");
+  }
+  // Never removed: a tensor can carry the key until the process ends.
+  library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+  library->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
+}
+
+void set_key(const at::Tensor& tensor, bool on) {
+  c10::DispatchKeySet& keys = KeyAccess::keys(*tensor.unsafeGetTensorImpl());
+  keys = on ? keys.add(kKey) : keys.remove(kKey);
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,86 @@
+#include <pthread.h>
+
+#include <atomic>
+#include <utility>
+#include <vector>
+
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
+#include <twinmem/stateful_tensor/detail/base/mutex.h>
+
+namespace twinmem::detail {
+namespace {
+
+struct Shared {
+  Mutex mutex;
+  std::vector<std::function<void()>> deferred;
+};
+
+LanguageHooks language;
+std::atomic<bool> forked{false};
+thread_local int depth = 0;
+
+Shared*& shared() {
+  // Never destroyed: storages die until the very end of the process.
+  static Shared* instance = [] {
+    // The child gets a new mutex, because a thread that it lacks may hold the old one.
+    pthread_atfork(nullptr, nullptr, [] {
+      forked = true;
+      if (depth == 0) shared() = new Shared;
+    });
+    return new Shared;
+  }();
+  return instance;
+}
+
+void run_deferred() {
+  auto& deferred = shared()->deferred;
+  while (!deferred.empty()) {
+    for (const auto& work : std::exchange(deferred, {})) {
+      try {
+        work();
+      } catch (const std::exception& error) {
+        log(LogLevel::Warning, "could not release a tensor: ", error.what());
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Lock::Lock() {
+  Mutex& mutex = shared()->mutex;
+  if (depth == 0 && !mutex.try_lock()) {
+    void* const saved = language.before_blocking != nullptr ? language.before_blocking() : nullptr;
+    mutex.lock();
+    if (saved != nullptr) language.after_blocking(saved);
+  }
+  ++depth;
+}
+
+Lock::~Lock() {
+  if (depth == 1) run_deferred();
+  if (--depth == 0) shared()->mutex.unlock();
+}
+
+void Lock::run_when_idle(std::function<void()> work) noexcept {
+  const Lock lock;
+  shared()->deferred.push_back(std::move(work));
+}
+
+bool in_forked_child() {
+  return forked;
+}
+
+void set_language_hooks(LanguageHooks hooks) {
+  language = hooks;
+}
+
+void rethrow_through_torch(const Error& error) {
+  // Inside one of our own calls, our code is the next to catch it.
+  if (depth == 0 && language.rethrow_through_torch != nullptr)
+    language.rethrow_through_torch(error);
+  throw;
+}
+
+}  // namespace twinmem::detail

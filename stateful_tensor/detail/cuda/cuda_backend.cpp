@@ -1,0 +1,290 @@
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <tuple>
+
+#include <c10/core/AllocatorConfig.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <cuda_runtime_api.h>
+
+#include <twinmem/stateful_tensor/detail/backend.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
+#include <twinmem/stateful_tensor/detail/torch/cuda_allocator.h>
+#include <twinmem/stateful_tensor/size.h>
+
+namespace twinmem::detail {
+namespace {
+
+namespace caching = c10::cuda::CUDACachingAllocator;
+using c10::cuda::CUDAGuard;
+
+/// The share of the cap left for fragmentation at first. It suits a model that does not move.
+constexpr double kFirstSlack = 0.04;
+/// Strain counts flushes of the allocator's cache, and what costs as much. Above this much in a
+/// steady iteration, it costs more than the copies that a step more of slack brings.
+constexpr std::int64_t kBearableStrain = 2;
+constexpr double kSlackStep = 0.01;
+constexpr std::int64_t kMostStepsAtOnce = 3;
+/// Each new plan strains a little while its tensors find their places, so past the usual slack it
+/// takes much strain to add more.
+constexpr double kUsualSlack = 0.1;
+constexpr std::int64_t kMuchStrain = 10;
+constexpr double kMostSlack = 0.2;
+/// The allocator maps memory in pieces of up to 20 MiB, whatever the cap.
+constexpr std::int64_t kLeastSlackBytes = std::int64_t{24} << 20;
+
+void check(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  std::ignore = cudaGetLastError();
+  fail<DeviceError>(call, " failed: ", cudaGetErrorString(status));
+}
+
+cudaEvent_t as_cuda(Event event) {
+  return static_cast<cudaEvent_t>(event);
+}
+
+bool pageable(const void* data) {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, data), "cudaPointerGetAttributes");
+  return attributes.type == cudaMemoryTypeUnregistered;
+}
+
+/// Model data and activations take turns in the same memory. With fixed segments, one small block
+/// keeps a whole segment from being reused, so eviction would not make room.
+void prefer_expandable_segments() {
+  const std::string settings = c10::CachingAllocator::getAllocatorSettings();
+  if (settings.find("expandable_segments") != std::string::npos) return;
+  if (caching::name() != "native") return;
+  c10::CachingAllocator::setAllocatorSettings(settings + (settings.empty() ? "" : ",") +
+                                              "expandable_segments:True");
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index)
+      : index_(static_cast<c10::DeviceIndex>(index)), room_(attach_cuda_room(index, gauge_)) {
+    prefer_expandable_segments();
+    const CUDAGuard guard(index_);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    total_bytes_ = static_cast<std::int64_t>(total);
+    // Ours alone: PyTorch's pool would hand the same streams to other users.
+    for (std::size_t i = 1; i < kStreamCount; ++i) {
+      check(cudaStreamCreateWithFlags(&streams_.at(i), cudaStreamNonBlocking), "cudaStreamCreate");
+    }
+    streams_[0] = c10::cuda::getCurrentCUDAStream(index_).stream();
+    handover_ = create_event(false);
+  }
+
+  [[nodiscard]] std::string name() const override { return text("cuda:", int{index_}); }
+  [[nodiscard]] c10::Device torch_device() const override { return {c10::kCUDA, index_}; }
+  [[nodiscard]] std::int64_t total_bytes() const override { return total_bytes_; }
+
+  [[nodiscard]] std::int64_t cap_bytes() const override {
+    const std::int64_t bytes =
+        std::llround(caching::getMemoryFraction(index_) * static_cast<double>(total_bytes_));
+    // The way through a fraction and back can lose a byte.
+    return std::abs(bytes - asked_cap_bytes_) <= 2 ? asked_cap_bytes_ : bytes;
+  }
+
+  void set_cap_bytes(std::int64_t bytes) override {
+    const CUDAGuard guard(index_);
+    caching::setMemoryFraction(static_cast<double>(bytes) / static_cast<double>(total_bytes_),
+                               index_);
+    asked_cap_bytes_ = bytes;
+    // The cap is checked only when the cache grows, so a cache above it would escape it.
+    if (caching::getDeviceStats(index_).reserved_bytes[0].current > bytes) caching::emptyCache();
+  }
+
+  std::int64_t measure_slack_bytes(bool steady) override {
+    const auto stats = caching::getDeviceStats(index_);
+    const std::int64_t cap = cap_bytes();
+    const std::int64_t strain = room_.take_strain();
+    const bool new_cap = std::exchange(measured_cap_bytes_, cap) != cap;
+    if (new_cap) slack_ = kFirstSlack;
+    const double most = strain >= kMuchStrain ? kMostSlack : kUsualSlack;
+    if (steady && !new_cap && strain > kBearableStrain && slack_ < most) {
+      const std::int64_t steps = std::min(strain - kBearableStrain, kMostStepsAtOnce);
+      slack_ = std::min(slack_ + static_cast<double>(steps) * kSlackStep, most);
+      log(LogLevel::Info, "the free memory was fragmented; the slack is now ", slack_,
+          " of the cap");
+    }
+    if (new_cap || strain > 0) {
+      // The context and other processes take a part of the card.
+      const CUDAGuard guard(index_);
+      std::size_t free = 0;
+      std::size_t total = 0;
+      check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+      usable_bytes_ =
+          std::min(cap, static_cast<std::int64_t>(free) + stats.reserved_bytes[0].current);
+    }
+    const auto share = static_cast<std::int64_t>(slack_ * static_cast<double>(usable_bytes_));
+    const std::int64_t slack = std::max(share, std::min(kLeastSlackBytes, usable_bytes_ / 10));
+    room_.set_limits(total_bytes_, usable_bytes_, usable_bytes_ - slack / 2);
+    return cap - usable_bytes_ + slack;
+  }
+
+  [[nodiscard]] std::int64_t allocated_bytes() const override {
+    return caching::getDeviceStats(index_).allocated_bytes[0].current;
+  }
+  [[nodiscard]] bool owns(const c10::DataPtr& data) const override {
+    return data.device() == torch_device();
+  }
+  [[nodiscard]] c10::Allocator* allocator() const override { return caching::get(); }
+
+  DeviceMemory allocate(std::int64_t bytes) override {
+    const CUDAGuard guard(index_);
+    try {
+      return adopt(caching::get()->allocate(bytes), bytes);
+    } catch (const c10::OutOfMemoryError& error) {
+      fail<OutOfMemoryError>(error.what_without_backtrace());
+    }
+  }
+
+  DeviceMemory adopt(c10::DataPtr data, std::int64_t bytes) override {
+    return {std::move(data), bytes, stream(Stream::Compute)};
+  }
+
+  void release(DeviceMemory memory) override {
+    // The allocator reuses a block at once on the stream that allocated it.
+    cudaStream_t current = stream(Stream::Compute);
+    if (memory.pool != current) hand_over(current, static_cast<cudaStream_t>(memory.pool));
+  }
+
+  bool pin(void* data, std::int64_t bytes) override {
+    const CUDAGuard guard(index_);
+    // A fork would copy pinned pages at once, for every worker of a DataLoader.
+    madvise(data, bytes, MADV_DONTFORK);
+    if (cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped) !=
+        cudaSuccess) {
+      std::ignore = cudaGetLastError();
+      pinning_failed_ = true;
+      return false;
+    }
+    void* seen_by_device = nullptr;
+    check(cudaHostGetDevicePointer(&seen_by_device, data, 0), "cudaHostGetDevicePointer");
+    if (seen_by_device != data) {
+      unpin(data, bytes);
+      fail<DeviceError>(name(),
+                        " cannot address pinned memory by its host pointer, as twinmem needs");
+    }
+    return true;
+  }
+
+  void unpin(void* data, std::int64_t /*bytes*/) override {
+    const CUDAGuard guard(index_);
+    check(cudaHostUnregister(data), "cudaHostUnregister");
+  }
+
+  Event create_event(bool timed) override {
+    const CUDAGuard guard(index_);
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
+          "cudaEventCreate");
+    return event;
+  }
+  void destroy_event(Event event) noexcept override {
+    std::ignore = cudaEventDestroy(as_cuda(event));
+  }
+
+  void record(Event event, Stream on) override {
+    const CUDAGuard guard(index_);
+    check(cudaEventRecord(as_cuda(event), stream(on)), "cudaEventRecord");
+  }
+
+  void wait(Stream on, Event event) override {
+    const CUDAGuard guard(index_);
+    check(cudaStreamWaitEvent(stream(on), as_cuda(event)), "cudaStreamWaitEvent");
+  }
+
+  bool done(Event event) override {
+    const cudaError_t status = cudaEventQuery(as_cuda(event));
+    if (status == cudaErrorNotReady) {
+      std::ignore = cudaGetLastError();
+      return false;
+    }
+    check(status, "cudaEventQuery");
+    return true;
+  }
+
+  void synchronize(Event event) override {
+    check(cudaEventSynchronize(as_cuda(event)), "cudaEventSynchronize");
+  }
+
+  double seconds_between(Event start, Event stop) override {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, as_cuda(start), as_cuda(stop)),
+          "cudaEventElapsedTime");
+    return milliseconds / 1e3;
+  }
+
+  void copy(Stream on, void* to, const void* from, std::int64_t bytes) override {
+    const CUDAGuard guard(index_);
+    const auto kind = on == Stream::ToDevice ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
+    // CUDA may read pageable memory at once, ahead of what the stream still waits for.
+    if (pinning_failed_ && on == Stream::ToDevice && pageable(from)) {
+      check(cudaStreamSynchronize(stream(on)), "cudaStreamSynchronize");
+    }
+    check(cudaMemcpyAsync(to, from, bytes, kind, stream(on)), "cudaMemcpyAsync");
+  }
+
+  void run(Stream on, std::function<void()> work) override {
+    const CUDAGuard guard(index_);
+    using Work = std::function<void()>;
+    auto owned = std::make_unique<Work>(std::move(work));
+    const auto call = [](void* job) { (*std::unique_ptr<Work>(static_cast<Work*>(job)))(); };
+    check(cudaLaunchHostFunc(stream(on), call, owned.get()), "cudaLaunchHostFunc");
+    std::ignore = owned.release();
+  }
+
+  void note_compute_access(const void* /*data*/, std::int64_t /*bytes*/, bool /*write*/) override {
+    stream(Stream::Compute);
+  }
+
+ private:
+  /// When PyTorch's current stream changes, the new one waits for the old. So uses of model data
+  /// form one order, whichever streams the user works on.
+  cudaStream_t stream(Stream which) {
+    if (which != Stream::Compute) return streams_.at(static_cast<std::size_t>(which));
+    cudaStream_t current = c10::cuda::getCurrentCUDAStream(index_).stream();
+    if (current != streams_[0]) hand_over(streams_[0], current);
+    return streams_[0] = current;
+  }
+
+  void hand_over(cudaStream_t from, cudaStream_t to) {
+    const CUDAGuard guard(index_);
+    check(cudaEventRecord(as_cuda(handover_), from), "cudaEventRecord");
+    check(cudaStreamWaitEvent(to, as_cuda(handover_)), "cudaStreamWaitEvent");
+  }
+
+  c10::DeviceIndex index_;
+  CudaRoom& room_;
+  std::int64_t total_bytes_ = 0;
+  std::array<cudaStream_t, kStreamCount> streams_{};
+  Event handover_ = nullptr;
+  std::int64_t asked_cap_bytes_ = 0;
+  std::int64_t measured_cap_bytes_ = 0;
+  std::int64_t usable_bytes_ = 0;
+  double slack_ = kFirstSlack;
+  bool pinning_failed_ = false;
+};
+
+}  // namespace
+
+int cuda_device_count() {
+  return c10::cuda::device_count();
+}
+
+int current_cuda_device() {
+  return c10::cuda::current_device();
+}
+
+std::unique_ptr<Backend> make_cuda_backend(int index) {
+  return std::make_unique<CudaBackend>(index);
+}
+
+}  // namespace twinmem::detail

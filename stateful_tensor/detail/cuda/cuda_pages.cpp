@@ -1,0 +1,139 @@
+#include <bit>
+#include <tuple>
+
+#include <c10/cuda/CUDAFunctions.h>
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/cuda/cuda_pages.h>
+
+namespace twinmem::detail {
+namespace {
+
+/// Found at run time, so that the library also loads on a machine with no driver.
+template <typename Function>
+Function* find(const char* name) {
+  void* found = nullptr;
+#if CUDART_VERSION >= 12050
+  std::ignore = cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault, nullptr);
+#else
+  std::ignore = cudaGetDriverEntryPoint(name, &found, cudaEnableDefault, nullptr);
+#endif
+  if (found == nullptr) {
+    std::ignore = cudaGetLastError();
+    fail<DeviceError>("the CUDA driver has no ", name);
+  }
+  return reinterpret_cast<Function*>(found);
+}
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member by that name.
+#define TWINMEM_DRIVER_CALL(name) decltype(&::name) name = find<decltype(::name)>(#name)
+struct Driver {
+  TWINMEM_DRIVER_CALL(cuMemAddressFree);
+  TWINMEM_DRIVER_CALL(cuMemAddressReserve);
+  TWINMEM_DRIVER_CALL(cuMemGetAccess);
+  TWINMEM_DRIVER_CALL(cuMemMap);
+  TWINMEM_DRIVER_CALL(cuMemRelease);
+  TWINMEM_DRIVER_CALL(cuMemRetainAllocationHandle);
+  TWINMEM_DRIVER_CALL(cuMemSetAccess);
+  TWINMEM_DRIVER_CALL(cuMemUnmap);
+  TWINMEM_DRIVER_CALL(cuPointerGetAttribute);
+};
+#undef TWINMEM_DRIVER_CALL
+
+const Driver& driver() {
+  static const Driver calls;
+  return calls;
+}
+
+void check(CUresult status, const char* call) {
+  if (status != CUDA_SUCCESS) fail<DeviceError>(call, " failed with code ", int{status});
+}
+
+Page page_at(std::uintptr_t address) {
+  CUdeviceptr start = 0;
+  std::size_t bytes = 0;
+  check(driver().cuPointerGetAttribute(&start, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, address),
+        "cuPointerGetAttribute");
+  check(driver().cuPointerGetAttribute(&bytes, CU_POINTER_ATTRIBUTE_MAPPING_SIZE, address),
+        "cuPointerGetAttribute");
+  if (start > address || start + bytes <= address) {
+    fail<DeviceError>("the CUDA driver named a page that does not hold the address asked for");
+  }
+  return {start, bytes};
+}
+
+CUresult retain(CUmemGenericAllocationHandle& handle, std::uintptr_t address) {
+  return driver().cuMemRetainAllocationHandle(&handle, std::bit_cast<void*>(address));
+}
+
+}  // namespace
+
+std::vector<Page> whole_pages(const void* data, std::size_t bytes) {
+  const auto start = std::bit_cast<std::uintptr_t>(data);
+  CUmemGenericAllocationHandle handle = 0;
+  if (retain(handle, start) != CUDA_SUCCESS) return {};
+  check(driver().cuMemRelease(handle), "cuMemRelease");
+  std::vector<Page> pages;
+  for (std::uintptr_t at = start; at < start + bytes;) {
+    const Page page = page_at(at);
+    at = page.address + page.bytes;
+    if (page.address >= start && at <= start + bytes) pages.push_back(page);
+  }
+  return pages;
+}
+
+PageView::PageView(std::span<const Page> pages) : first_page_(pages.front().address) {
+  for (const Page& page : pages) bytes_ += page.bytes;
+  CUdeviceptr address = 0;
+  check(driver().cuMemAddressReserve(&address, bytes_, 0, 0, 0), "cuMemAddressReserve");
+  address_ = address;
+  try {
+    for (const Page& page : pages) {
+      CUmemGenericAllocationHandle handle = 0;
+      check(retain(handle, page.address), "cuMemRetainAllocationHandle");
+      const CUresult mapped = driver().cuMemMap(address_ + mapped_bytes_, page.bytes, 0, handle, 0);
+      std::ignore = driver().cuMemRelease(handle);
+      check(mapped, "cuMemMap");
+      mapped_bytes_ += page.bytes;
+    }
+    copy_access();
+  } catch (...) {
+    unmap();
+    throw;
+  }
+}
+
+PageView::~PageView() {
+  unmap();
+}
+
+void PageView::unmap() const noexcept {
+  if (mapped_bytes_ > 0) std::ignore = driver().cuMemUnmap(address_, mapped_bytes_);
+  std::ignore = driver().cuMemAddressFree(address_, bytes_);
+}
+
+void* PageView::data() const {
+  return std::bit_cast<void*>(address_);
+}
+
+bool PageView::contains(const void* data) const {
+  return std::bit_cast<std::uintptr_t>(data) - address_ < bytes_;
+}
+
+void PageView::copy_access() const {
+  std::vector<CUmemAccessDesc> grants;
+  for (int device = 0; device < c10::cuda::device_count(); ++device) {
+    CUmemAccessDesc grant{};
+    grant.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    grant.location.id = device;
+    grant.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    unsigned long long flags = 0;
+    check(driver().cuMemGetAccess(&flags, &grant.location, first_page_), "cuMemGetAccess");
+    if (flags == grant.flags) grants.push_back(grant);
+  }
+  check(driver().cuMemSetAccess(address_, bytes_, grants.data(), grants.size()), "cuMemSetAccess");
+}
+
+}  // namespace twinmem::detail
