@@ -36,7 +36,7 @@ class IdleBackend final : public twinmem::detail::Backend {
     allocated_bytes_ += bytes;
     return {{memory_.data(), this, [](void*) {}, c10::kCPU}, bytes};
   }
-  DeviceMemory adopt(c10::DataPtr data, std::int64_t bytes) override {
+  DeviceMemory track(c10::DataPtr data, std::int64_t bytes) override {
     return {std::move(data), bytes};
   }
   void release(DeviceMemory memory) override { allocated_bytes_ -= memory.bytes; }

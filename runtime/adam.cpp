@@ -35,8 +35,9 @@ AdamOptions checked(AdamOptions options) {
   return options;
 }
 
-std::vector<detail::Group> checked(const std::vector<ParamGroup>& groups, bool usually_decoupled) {
-  std::vector<detail::Group> captured;
+std::vector<detail::UpdateGroup> checked(const std::vector<ParamGroup>& groups,
+                                         bool usually_decoupled) {
+  std::vector<detail::UpdateGroup> captured;
   for (const ParamGroup& group : groups) {
     const bool decoupled = group.decoupled_weight_decay.value_or(usually_decoupled);
     const double decay = group.weight_decay.value_or(decoupled ? 0.01 : 0);
@@ -58,8 +59,8 @@ std::vector<detail::Group> checked(const std::vector<ParamGroup>& groups, bool u
 Adam::Adam(std::vector<ParamGroup> groups, AdamOptions options, bool decoupled)
     : groups_(std::move(groups)),
       decoupled_(decoupled),
-      core_(detail::AdamCore::create(checked(std::move(options)))) {
-  for (const detail::Group& group : checked(groups_, decoupled_)) core_->add(group.weights);
+      core_(detail::DeferredUpdates::create(checked(std::move(options)))) {
+  for (const detail::UpdateGroup& group : checked(groups_, decoupled_)) core_->add(group.weights);
 }
 
 Adam::~Adam() {

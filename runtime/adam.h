@@ -14,7 +14,7 @@
 namespace twinmem {
 
 namespace detail {
-class AdamCore;
+class DeferredUpdates;
 }
 
 namespace optim {
@@ -106,7 +106,7 @@ class TWINMEM_API Adam {
   [[nodiscard]] AdamProgress progress() const;
   void load_progress(const AdamProgress& progress);
 
-  [[nodiscard]] detail::AdamCore& core() const { return *core_; }
+  [[nodiscard]] detail::DeferredUpdates& core() const { return *core_; }
 
  protected:
   Adam(std::vector<ParamGroup> groups, AdamOptions options, bool decoupled);
@@ -114,7 +114,7 @@ class TWINMEM_API Adam {
  private:
   std::vector<ParamGroup> groups_;
   bool decoupled_;
-  std::shared_ptr<detail::AdamCore> core_;
+  std::shared_ptr<detail::DeferredUpdates> core_;
 };
 
 /// Adam with decoupled weight decay.

@@ -83,8 +83,8 @@ void Manager::load_trace(const std::filesystem::path& path) {
     detail::fail<StateError>("load_trace stands in for the warm-up, which is over. Call it before ",
                              "the first iteration");
   }
-  detail::adopt_trace(engine_->residency(), saved, path.string());
-  if (engine_->follows_storages) detail::restore_chunks(*engine_);
+  detail::follow_saved_trace(engine_->residency(), saved, path.string());
+  if (engine_->follows_storages) detail::restore_packs(*engine_);
 }
 
 MemoryStats Manager::memory_stats() const {

@@ -54,7 +54,7 @@ std::unique_ptr<ShardedRuntime> ShardedRuntime::create(
     const ModelTensors& model, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
     ManageOptions options, const Sharding& sharding) {
   const c10::Device origin = model.weights.empty() ? c10::kCPU : model.weights[0].tensor.device();
-  auto group = std::make_unique<detail::Group>(process_group, options.device.torch_device());
+  auto group = std::make_unique<detail::RankGroup>(process_group, options.device.torch_device());
   detail::Sharded sharded =
       detail::shard_model(model, std::move(group), std::move(options), sharding);
   std::unique_ptr<ShardedRuntime> made(new ShardedRuntime(sharded.local));

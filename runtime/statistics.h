@@ -22,7 +22,7 @@ struct IterationStats {
   /// Indexed by `TensorKind`.
   std::array<std::int64_t, kTensorKindCount> h2d_bytes_by_kind{};
   std::array<std::int64_t, kTensorKindCount> d2h_bytes_by_kind{};
-  /// Tensors or chunks that left the device, with or without a copy.
+  /// Tensors or packs that left the device, with or without a copy.
   std::int64_t evictions = 0;
 
   /// Model data on the device.

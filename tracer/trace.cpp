@@ -37,7 +37,7 @@ void check_tensors(const Trace& trace) {
     for (const TensorId member : tensor.members) {
       check_id(trace, member, "tensors", i);
       require(!packed[member] && trace.tensors[member].members.empty(), "tensors[", i,
-              "] packs the tensor ", member, ", which is a chunk or is packed already");
+              "] packs the tensor ", member, ", which is a pack or is packed already");
       packed[member] = true;
     }
   }

@@ -49,7 +49,7 @@ struct TracedTensor {
   TensorKind kind = TensorKind::Other;
   /// Zero for an id that held no payload in the iteration.
   std::int64_t bytes = 0;
-  /// For a chunk, the small tensors that were packed into it. They have no uses of their own.
+  /// For a pack, the small tensors that were packed into it. They have no uses of their own.
   std::vector<TensorId> members;
 
   bool operator==(const TracedTensor&) const = default;

@@ -16,7 +16,7 @@ class RaisedInPolicy : public PolicyError {
 };
 
 /// Holds a Python object for C++ code that may drop it on any thread, with or without the GIL.
-inline std::shared_ptr<py::object> share(py::object object) {
+inline std::shared_ptr<py::object> held_by_cpp(py::object object) {
   return {new py::object(std::move(object)), [](py::object* held) {
             if (Py_IsInitialized() == 0) return;
             const py::gil_scoped_acquire gil;

@@ -30,7 +30,7 @@ std::vector<NamedTensor> from_pairs(const Named& pairs) {
 
 class PythonHook final : public OpHook {
  public:
-  explicit PythonHook(py::object hook) : hook_(share(std::move(hook))) {}
+  explicit PythonHook(py::object hook) : hook_(held_by_cpp(std::move(hook))) {}
 
   void pre_forward(const TracedOp& op) override { call("pre_forward", op); }
   void post_forward(const TracedOp& op) override { call("post_forward", op); }

@@ -62,7 +62,7 @@ std::int64_t to_budget(const py::object& answer) {
 class PythonPolicy final : public PlacementPolicy {
  public:
   PythonPolicy(py::object policy, const py::str& name, bool budgets, bool prefetches)
-      : policy_(share(std::move(policy))),
+      : policy_(held_by_cpp(std::move(policy))),
         name_(text_of(name)),
         budgets_(budgets),
         prefetches_(prefetches) {}
@@ -175,7 +175,7 @@ void bind_placement(py::module_& module) {
   module.def("register_policy", [](const std::string& name, py::object factory, bool replace) {
     register_policy(
         name,
-        [factory = share(std::move(factory))] {
+        [factory = held_by_cpp(std::move(factory))] {
           const py::gil_scoped_acquire gil;
           return to_policy((*factory)()).get();
         },

@@ -184,8 +184,8 @@ void bind_runtime(py::module_& module) {
               bool pin_backward) { runtime.core().leave_unit(call, outputs, pin_backward); })
       .def("begin_step",
            [](Runtime& runtime, bool adopt) { return Token{runtime.core().begin_step(adopt)}; })
-      .def_property_readonly("piece_bytes",
-                             [](const Runtime& runtime) { return runtime.core().piece_bytes(); });
+      .def_property_readonly("batch_bytes",
+                             [](const Runtime& runtime) { return runtime.core().batch_bytes(); });
 }
 
 }  // namespace twinmem::python

@@ -43,8 +43,8 @@ class Residency final : public TensorTable {
   TensorId add(std::string name, TensorKind kind);
   /// Sets an id aside for a tensor that a loaded trace foresees.
   TensorId set_aside(const TracedTensor& tensor);
-  void set_members(TensorId chunk, std::vector<TensorId> members) {
-    labels_[chunk].members = std::move(members);
+  void set_members(TensorId pack, std::vector<TensorId> members) {
+    labels_[pack].members = std::move(members);
   }
   void describe(TensorId id, std::string name, TensorKind kind);
   /// A payload on the device has no host copy yet, so it is dirty.

@@ -37,7 +37,7 @@ std::vector<TensorId> match(const Residency& residency, const Trace& saved,
 
 }  // namespace
 
-void adopt_trace(Residency& residency, const Trace& saved, const std::string& source) {
+void follow_saved_trace(Residency& residency, const Trace& saved, const std::string& source) {
   std::vector<TensorId> ids = match(residency, saved, source);
   for (std::size_t i = 0; i < ids.size(); ++i) {
     if (ids[i] == kUnmatched) ids[i] = residency.set_aside(saved.tensors[i]);
@@ -55,7 +55,7 @@ void adopt_trace(Residency& residency, const Trace& saved, const std::string& so
   }
   for (TensorUse& use : trace->uses) use.id = ids[use.id];
   for (TensorFree& freed : trace->frees) freed.id = ids[freed.id];
-  residency.list().adopt_trace(std::move(trace));
+  residency.list().follow_saved_trace(std::move(trace));
 }
 
 }  // namespace twinmem::detail

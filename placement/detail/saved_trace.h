@@ -9,6 +9,6 @@ namespace twinmem::detail {
 /// Makes `residency` follow a trace from an earlier run, whose ids may differ. Tensors are matched
 /// by name and kind, and ids are set aside for those still to come, such as gradients. If the trace
 /// is of other tensors, it throws InvalidArgumentError, naming `source`, and changes nothing.
-void adopt_trace(Residency& residency, const Trace& saved, const std::string& source);
+void follow_saved_trace(Residency& residency, const Trace& saved, const std::string& source);
 
 }  // namespace twinmem::detail

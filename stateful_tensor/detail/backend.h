@@ -48,7 +48,7 @@ class Backend {
   [[nodiscard]] virtual c10::Allocator* allocator() const = 0;
   /// Throws OutOfMemoryError.
   virtual DeviceMemory allocate(std::int64_t bytes) = 0;
-  virtual DeviceMemory adopt(c10::DataPtr data, std::int64_t bytes) = 0;
+  virtual DeviceMemory track(c10::DataPtr data, std::int64_t bytes) = 0;
   /// The compute stream must already wait for every copy that touches `memory`.
   virtual void release(DeviceMemory memory) = 0;
   /// While the token lives, this thread's tensors are device memory. Only emulation needs it.

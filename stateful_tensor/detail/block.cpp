@@ -68,7 +68,7 @@ Block* Block::of(const c10::StorageImpl& storage) {
 }
 
 void Block::take_device_memory(c10::DataPtr data) {
-  device_ = home_.device->backend().adopt(std::move(data), bytes_);
+  device_ = home_.device->backend().track(std::move(data), bytes_);
   device_visible_ = true;
   point_storages();
 }

@@ -111,7 +111,7 @@ bool ComputeList::end_iteration(const std::function<void(Trace&)>& describe) {
     finish_recording();
     kept = trace_ && !departed_ && recording_.uses == trace_->uses &&
            recording_.frees == trace_->frees;
-    const bool adopted = std::exchange(adopted_, false);
+    const bool adopted = std::exchange(saved_trace_, false);
     if (kept) {
       raise_curve();
     } else if (!adopted) {
@@ -152,10 +152,10 @@ void ComputeList::set_trace(std::shared_ptr<const Trace> trace) {
   }
 }
 
-void ComputeList::adopt_trace(std::shared_ptr<const Trace> trace) {
+void ComputeList::follow_saved_trace(std::shared_ptr<const Trace> trace) {
   set_trace(std::move(trace));
   index_ = -1;
-  adopted_ = true;
+  saved_trace_ = true;
 }
 
 void ComputeList::amend_trace(const std::function<void(Trace&)>& amend) {

@@ -42,7 +42,7 @@ class ComputeList {
   void set_trace(std::shared_ptr<const Trace> trace);
   /// Follows a trace from an earlier run. It outlasts one departure, since a first iteration, which
   /// creates the optimizer's state, is unlike the others.
-  void adopt_trace(std::shared_ptr<const Trace> trace);
+  void follow_saved_trace(std::shared_ptr<const Trace> trace);
   /// Replaces the trace by a copy with other measurements. `amend` must leave the uses alone.
   void amend_trace(const std::function<void(Trace&)>& amend);
   /// Counts the times that the trace's uses were replaced.
@@ -80,7 +80,7 @@ class ComputeList {
   bool lost_ = false;
   bool departed_ = false;
   bool overflowed_ = false;
-  bool adopted_ = false;
+  bool saved_trace_ = false;
 };
 
 }  // namespace twinmem::detail

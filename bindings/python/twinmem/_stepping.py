@@ -170,7 +170,7 @@ class ManagedStep:
 
     def _batches(self, group: Group) -> Iterator[list[torch.Tensor]]:
         batch: list[torch.Tensor] = []
-        room = most = self._core.piece_bytes
+        room = most = self._core.batch_bytes
         for weight in (weight for weight in group["params"] if weight.grad is not None):
             needed = weight.nbytes * (2 + self._copies(group))
             if batch and needed > room:

@@ -147,8 +147,8 @@ Conditions Engine::conditions() const {
           .reclaimable_bytes = backend().gauge().reclaimable_bytes(this)};
 }
 
-TensorId Engine::free_slot(const std::string& name, TensorKind kind) {
-  auto& ids = slots_[name];
+TensorId Engine::vacant_id(const std::string& name, TensorKind kind) {
+  auto& ids = ids_by_name_[name];
   for (const TensorId id : ids) {
     if (!residency_.entry(id).present && residency_.entry(id).kind == kind) return id;
   }
@@ -200,7 +200,7 @@ void Engine::admit_created(std::unique_ptr<Block> block) {
 
 c10::Storage Engine::make_pinned(const std::string& name, TensorKind kind, std::int64_t bytes) {
   const Change change(*this);
-  const Request request{free_slot(name, kind), Access::Create};
+  const Request request{vacant_id(name, kind), Access::Create};
   transfers_.install(transfers_.new_block(request.id, bytes), Place::Host);
   try {
     acquire({&request, 1});
@@ -214,7 +214,7 @@ c10::Storage Engine::make_pinned(const std::string& name, TensorKind kind, std::
 c10::Storage Engine::make_zeros(const std::string& name, TensorKind kind, std::int64_t bytes,
                                 Place place) {
   const Change change(*this);
-  auto block = transfers_.new_block(free_slot(name, kind), bytes);
+  auto block = transfers_.new_block(vacant_id(name, kind), bytes);
   if (place == Place::Device) {
     make_room(bytes, false, name);
     const c10::Storage zeros = device_storage(backend(), bytes);
@@ -340,7 +340,7 @@ void Engine::carry_out(const Decision& decision) {
 }
 
 void Engine::adjust() {
-  const Range range("twinmem::adjust");
+  const ProfilerRange range("twinmem::adjust");
   const Change change(*this);
   const Decision& decision = planner_.decide(conditions());
   const bool new_period = residency_.list().record_adjustment();

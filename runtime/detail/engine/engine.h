@@ -68,7 +68,7 @@ class Engine final : public BlockOwner,
   // Payloads.
   /// An id of this name and kind that has no payload, new if need be. A gradient is a new storage
   /// each iteration, but must keep its id for the trace to hold.
-  TensorId free_slot(const std::string& name, TensorKind kind);
+  TensorId vacant_id(const std::string& name, TensorKind kind);
   /// Makes `block` its tensor's payload without a use. Only the hard limits cause evictions.
   void admit(std::unique_ptr<Block> block);
   /// The same for a block that the iteration has just made on the device. It is a use.
@@ -162,7 +162,7 @@ class Engine final : public BlockOwner,
   Collector collector_;
   PeriodTimer timer_;
   std::optional<DeviceState::Cap> cap_;
-  absl::flat_hash_map<std::string, std::vector<TensorId>> slots_;
+  absl::flat_hash_map<std::string, std::vector<TensorId>> ids_by_name_;
   std::vector<std::weak_ptr<DeferredWork>> deferred_;
   /// Pinned since the last adjustment.
   std::vector<TensorId> unprepared_;

@@ -10,8 +10,8 @@
 namespace twinmem::detail {
 namespace {
 
-constexpr std::int64_t kMostChunkBytes = std::int64_t{4} << 20;
-/// A tensor is small if this many fit in a chunk.
+constexpr std::int64_t kMostPackBytes = std::int64_t{4} << 20;
+/// A tensor is small if this many fit in a pack.
 constexpr std::int64_t kLeastMembers = 8;
 
 /// The room that the tightest period has left beside what it pins.
@@ -28,12 +28,12 @@ std::int64_t least_spare_bytes(const Trace& trace, const PlacementLimits& limits
   return spare;
 }
 
-/// Tensors share a chunk only if they are of one kind and all frozen or all written.
+/// Tensors share a pack only if they are of one kind and all frozen or all written.
 std::vector<std::vector<TensorId>> choose_members(Engine& engine, const Trace& trace) {
-  // A chunk is a small part of the spare room, so that an op which fitted before still does when
-  // its tensors bring their chunks along.
-  const std::int64_t chunk_bytes =
-      std::min(kMostChunkBytes, least_spare_bytes(trace, engine.limits()) / 8);
+  // A pack is a small part of the spare room, so that an op which fitted before still does when
+  // its tensors bring their packs along.
+  const std::int64_t pack_bytes =
+      std::min(kMostPackBytes, least_spare_bytes(trace, engine.limits()) / 8);
   std::vector<bool> written(trace.tensors.size());
   std::vector<bool> passed(trace.tensors.size());
   for (const TensorUse& use : trace.uses)
@@ -45,7 +45,7 @@ std::vector<std::vector<TensorId>> choose_members(Engine& engine, const Trace& t
     std::int64_t bytes = 0;
   };
   std::map<std::pair<TensorKind, bool>, Open> open;
-  std::vector<std::vector<TensorId>> chunks;
+  std::vector<std::vector<TensorId>> packs;
   for (const TensorUse& use : trace.uses) {
     if (passed[use.id]) continue;
     passed[use.id] = true;
@@ -53,19 +53,19 @@ std::vector<std::vector<TensorId>> choose_members(Engine& engine, const Trace& t
     const std::int64_t bytes = round_up(entry.bytes, HostArena::kAlignment);
     const bool lasting =
         entry.kind == TensorKind::Weight || entry.kind == TensorKind::OptimizerState;
-    if (!entry.present || entry.pins > 0 || !lasting || bytes * kLeastMembers > chunk_bytes ||
+    if (!entry.present || entry.pins > 0 || !lasting || bytes * kLeastMembers > pack_bytes ||
         engine.transfers().block(use.id)->exposed) {
       continue;
     }
-    Open& chunk = open[{entry.kind, written[use.id]}];
-    if (chunk.bytes + bytes > chunk_bytes) chunks.push_back(std::exchange(chunk, {}).ids);
-    chunk.ids.push_back(use.id);
-    chunk.bytes += bytes;
+    Open& pack = open[{entry.kind, written[use.id]}];
+    if (pack.bytes + bytes > pack_bytes) packs.push_back(std::exchange(pack, {}).ids);
+    pack.ids.push_back(use.id);
+    pack.bytes += bytes;
   }
-  for (auto& [key, chunk] : open) {
-    if (chunk.ids.size() > 1) chunks.push_back(std::move(chunk.ids));
+  for (auto& [key, pack] : open) {
+    if (pack.ids.size() > 1) packs.push_back(std::move(pack.ids));
   }
-  return chunks;
+  return packs;
 }
 
 TensorId merge(Engine& engine, const std::vector<TensorId>& members) {
@@ -82,19 +82,19 @@ TensorId merge(Engine& engine, const std::vector<TensorId>& members) {
   const TensorId id =
       residency.add(text(residency.name(members[0]), " and ", members.size() - 1, " more"),
                     residency.entry(members[0]).kind);
-  auto chunk = transfers.new_block(id, bytes);
-  chunk->reserve_host();
+  auto pack = transfers.new_block(id, bytes);
+  pack->reserve_host();
   transfers.evict(resident);
-  char* data = chunk->host_data();
+  char* data = pack->host_data();
   for (std::size_t i = 0; i < members.size(); ++i) {
     Block& member = *transfers.block(members[i]);
     std::memcpy(data + offsets[i], member.host_data(), member.bytes());
   }
   for (std::size_t i = 0; i < members.size(); ++i) {
-    chunk->take_storages(*transfers.block(members[i]), offsets[i]);
+    pack->take_storages(*transfers.block(members[i]), offsets[i]);
     transfers.remove(members[i]);
   }
-  transfers.install(std::move(chunk), Place::Host);
+  transfers.install(std::move(pack), Place::Host);
   residency.set_members(id, members);
   return id;
 }
@@ -145,26 +145,26 @@ Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Resid
   return trace;
 }
 
-/// Whether the members are there, free to move, and as large as when the chunk was traced.
-bool can_restore(Engine& engine, const TracedTensor& chunk) {
+/// Whether the members are there, free to move, and as large as when the pack was traced.
+bool can_restore(Engine& engine, const TracedTensor& pack) {
   std::int64_t bytes = 0;
-  for (const TensorId id : chunk.members) {
+  for (const TensorId id : pack.members) {
     const auto& entry = engine.residency().entry(id);
     if (!entry.present || entry.pins > 0 || engine.transfers().block(id)->exposed) return false;
     bytes = round_up(bytes, HostArena::kAlignment) + entry.bytes;
   }
-  return !chunk.members.empty() && bytes == chunk.bytes;
+  return !pack.members.empty() && bytes == pack.bytes;
 }
 
 }  // namespace
 
-void restore_chunks(Engine& engine) {
+void restore_packs(Engine& engine) {
   const std::shared_ptr<const Trace> trace = engine.residency().list().trace();
-  // Chunks that were sized for a higher limit could keep an op from fitting.
+  // Packs that were sized for a higher limit could keep an op from fitting.
   if (least_spare_bytes(*trace, engine.limits()) < 0) return;
   try {
-    for (const TracedTensor& chunk : trace->tensors) {
-      if (can_restore(engine, chunk)) merge(engine, chunk.members);
+    for (const TracedTensor& pack : trace->tensors) {
+      if (can_restore(engine, pack)) merge(engine, pack.members);
     }
   } catch (const Error& error) {
     log(LogLevel::Info, "some small tensors stay on their own: ", error.what());
@@ -173,22 +173,22 @@ void restore_chunks(Engine& engine) {
   engine.residency().list().set_trace(trace);
 }
 
-void pack_chunks(Engine& engine) {
+void pack_small_tensors(Engine& engine) {
   ComputeList& list = engine.residency().list();
   const std::shared_ptr<const Trace> trace = list.trace();
   if (std::any_of(trace->tensors.begin(), trace->tensors.end(),
                   [](const TracedTensor& tensor) { return !tensor.members.empty(); })) {
-    restore_chunks(engine);
+    restore_packs(engine);
     return;
   }
-  const auto chunks = choose_members(engine, *trace);
-  if (chunks.empty()) return;
+  const auto packs = choose_members(engine, *trace);
+  if (packs.empty()) return;
   std::vector<TensorId> new_id(trace->tensors.size());
   std::iota(new_id.begin(), new_id.end(), 0);
   try {
-    for (const auto& members : chunks) {
-      const TensorId chunk = merge(engine, members);
-      for (const TensorId id : members) new_id[id] = chunk;
+    for (const auto& members : packs) {
+      const TensorId pack = merge(engine, members);
+      for (const TensorId id : members) new_id[id] = pack;
     }
   } catch (const Error& error) {
     log(LogLevel::Info, "some small tensors stay on their own: ", error.what());

@@ -21,41 +21,41 @@ void Pins::add(const at::Tensor& tensor, Access access) {
   const Block* block = block_of(tensor);
   if (block == nullptr) return;
   Engine& engine = engine_of(*block);
-  auto* share = std::find_if(shares_.begin(), shares_.end(),
-                             [&](const Share& other) { return other.engine.get() == &engine; });
-  if (share == shares_.end()) {
+  auto* pins = std::find_if(by_engine_.begin(), by_engine_.end(),
+                            [&](const EnginePins& other) { return other.engine.get() == &engine; });
+  if (pins == by_engine_.end()) {
     auto alive = engine.weak_from_this().lock();
     if (!alive) return;
-    share = &shares_.emplace_back(Share{.engine = std::move(alive)});
+    pins = &by_engine_.emplace_back(EnginePins{.engine = std::move(alive)});
   }
-  // A chunk's members follow each other, and must count once towards what has to fit.
+  // A pack's members follow each other, and must count once towards what has to fit.
   for (Request& request :
-       std::span(share->requests).last(std::min<std::size_t>(share->requests.size(), 16))) {
+       std::span(pins->requests).last(std::min<std::size_t>(pins->requests.size(), 16))) {
     if (request.id != block->id()) continue;
     request.access = std::max(request.access, access);
     return;
   }
-  share->requests.push_back({block->id(), access});
+  pins->requests.push_back({block->id(), access});
 }
 
 bool Pins::fit() const {
-  return std::all_of(shares_.begin(), shares_.end(),
-                     [](const Share& share) { return share.engine->fits(share.requests); });
+  return std::all_of(by_engine_.begin(), by_engine_.end(),
+                     [](const EnginePins& pins) { return pins.engine->fits(pins.requests); });
 }
 
 void Pins::acquire() {
-  for (Share& share : shares_) {
-    share.engine->acquire(share.requests);
-    share.held = true;
+  for (EnginePins& pins : by_engine_) {
+    pins.engine->acquire(pins.requests);
+    pins.held = true;
   }
 }
 
 void Pins::release() noexcept {
-  if (shares_.empty()) return;
+  if (by_engine_.empty()) return;
   const Lock lock;
-  for (const Share& share : std::exchange(shares_, {})) {
-    if (!share.held) continue;
-    for (const Request& request : share.requests) share.engine->unpin(request.id);
+  for (const EnginePins& pins : std::exchange(by_engine_, {})) {
+    if (!pins.held) continue;
+    for (const Request& request : pins.requests) pins.engine->unpin(request.id);
   }
 }
 

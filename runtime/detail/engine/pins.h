@@ -27,26 +27,26 @@ class Pins {
   Pins() = default;
   ~Pins() { release(); }
   Pins(Pins&& other) noexcept
-      : shares_(std::exchange(other.shares_, {})), gathered_(std::move(other.gathered_)) {}
+      : by_engine_(std::exchange(other.by_engine_, {})), gathered_(std::move(other.gathered_)) {}
   Pins(const Pins&) = delete;
   Pins& operator=(const Pins&) = delete;
 
   /// Passes over a tensor that is not managed.
   void add(const at::Tensor& tensor, Access access);
-  [[nodiscard]] bool empty() const { return shares_.empty(); }
+  [[nodiscard]] bool empty() const { return by_engine_.empty(); }
   [[nodiscard]] bool fit() const;
   /// Brings all that was added to the device.
   void acquire();
   void release() noexcept;
 
  private:
-  struct Share {
+  struct EnginePins {
     std::shared_ptr<Engine> engine;
     absl::InlinedVector<Request, 4> requests;
     bool held = false;
   };
 
-  absl::InlinedVector<Share, 1> shares_;
+  absl::InlinedVector<EnginePins, 1> by_engine_;
   /// Keeps sharded weights whole, also after `release`.
   std::vector<std::shared_ptr<void>> gathered_;
 };

@@ -22,7 +22,7 @@ void Transfers::remove(TensorId id) {
 }
 
 void Transfers::fetch(TensorId id) {
-  const Range range("twinmem::fetch");
+  const ProfilerRange range("twinmem::fetch");
   Block& moving = *blocks_[id];
   // A tensor that is born on the device only had to wait for room.
   if (!moving.on_device() && !moving.has_host_copy() && !moving.borrows()) {
@@ -42,7 +42,7 @@ void Transfers::fetch(TensorId id) {
 }
 
 void Transfers::write_back(TensorId id) {
-  const Range range("twinmem::write_back");
+  const ProfilerRange range("twinmem::write_back");
   Block& moving = *blocks_[id];
   if (log_enabled(LogLevel::Debug)) log(LogLevel::Debug, "write back ", residency_.name(id));
   moving.write_back();

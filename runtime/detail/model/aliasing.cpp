@@ -9,7 +9,7 @@
 namespace twinmem::detail {
 namespace {
 
-/// The widest element, so that every tensor of a range starts at a whole element.
+/// The widest element, so that every tensor of a group starts at a whole element.
 constexpr std::int64_t kElementAlignment = 16;
 
 std::string_view module_of(const NamedTensor& tensor) {
@@ -19,30 +19,30 @@ std::string_view module_of(const NamedTensor& tensor) {
 
 }  // namespace
 
-SharedRange::SharedRange(const NamedTensor& tensor)
+AliasGroup::AliasGroup(const NamedTensor& tensor)
     : tensors{&tensor},
       begin_bytes(tensor.tensor.storage_offset() * tensor.tensor.element_size()),
       end_bytes(begin_bytes + extent_bytes(tensor.tensor)) {}
 
-std::vector<SharedRange> shared_ranges(const std::vector<NamedTensor>& tensors) {
-  absl::flat_hash_map<const c10::StorageImpl*, std::vector<SharedRange>> by_storage;
+std::vector<AliasGroup> alias_groups(const std::vector<NamedTensor>& tensors) {
+  absl::flat_hash_map<const c10::StorageImpl*, std::vector<AliasGroup>> by_storage;
   for (const NamedTensor& tensor : tensors) {
     by_storage[tensor.tensor.storage().unsafeGetStorageImpl()].emplace_back(tensor);
   }
-  std::vector<SharedRange> ranges;
+  std::vector<AliasGroup> groups;
   for (auto& [storage, parts] : by_storage) {
     std::stable_sort(parts.begin(), parts.end(),
                      [](const auto& a, const auto& b) { return a.begin_bytes < b.begin_bytes; });
     const bool flat_weights =
         storage->device().is_cuda() &&
-        std::all_of(parts.begin(), parts.end(), [&first = parts.front()](const SharedRange& part) {
+        std::all_of(parts.begin(), parts.end(), [&first = parts.front()](const AliasGroup& part) {
           return module_of(*part.tensors[0]) == module_of(*first.tensors[0]);
         });
-    ranges.push_back(parts.front());
+    groups.push_back(parts.front());
     for (auto part = parts.begin() + 1; part != parts.end(); ++part) {
-      SharedRange& last = ranges.back();
+      AliasGroup& last = groups.back();
       if (!flat_weights && part->begin_bytes >= last.end_bytes) {
-        ranges.push_back(*part);
+        groups.push_back(*part);
         continue;
       }
       last.tensors.push_back(part->tensors[0]);
@@ -50,10 +50,10 @@ std::vector<SharedRange> shared_ranges(const std::vector<NamedTensor>& tensors) 
       last.end_bytes = std::max(last.end_bytes, part->end_bytes);
     }
   }
-  for (SharedRange& range : ranges) std::sort(range.tensors.begin(), range.tensors.end());
-  std::sort(ranges.begin(), ranges.end(),
+  for (AliasGroup& aliases : groups) std::sort(aliases.tensors.begin(), aliases.tensors.end());
+  std::sort(groups.begin(), groups.end(),
             [](const auto& a, const auto& b) { return a.tensors[0] < b.tensors[0]; });
-  return ranges;
+  return groups;
 }
 
 }  // namespace twinmem::detail

@@ -38,19 +38,20 @@ void become(const at::Tensor& tensor, const at::Tensor& other) {
   }
 }
 
-void point_at(const SharedRange& range, const c10::Storage& storage) {
-  for (const NamedTensor* member : range.tensors) {
+void point_at(const AliasGroup& aliases, const c10::Storage& storage) {
+  for (const NamedTensor* member : aliases.tensors) {
     const at::Tensor& tensor = member->tensor;
-    const std::int64_t offset = tensor.storage_offset() * tensor.element_size() - range.begin_bytes;
+    const std::int64_t offset =
+        tensor.storage_offset() * tensor.element_size() - aliases.begin_bytes;
     become(tensor, tensor_on(storage, tensor, offset));
   }
 }
 
-void copy_values(const SharedRange& range, const c10::Storage& target) {
-  const at::Tensor& first = range.tensors[0]->tensor;
+void copy_values(const AliasGroup& aliases, const c10::Storage& target) {
+  const at::Tensor& first = aliases.tensors[0]->tensor;
   if (first.is_meta()) return;
-  bytes_of(target, 0, range.bytes())
-      .copy_(bytes_of(first.storage(), range.begin_bytes, range.end_bytes));
+  bytes_of(target, 0, aliases.bytes())
+      .copy_(bytes_of(first.storage(), aliases.begin_bytes, aliases.end_bytes));
 }
 
 }  // namespace
@@ -70,19 +71,19 @@ void ModelData::check(const ModelTensors& model) const {
     }
   }
   std::int64_t buffer_bytes = 0;
-  for (const SharedRange& range : shared_ranges(model.buffers)) buffer_bytes += range.bytes();
+  for (const AliasGroup& aliases : alias_groups(model.buffers)) buffer_bytes += aliases.bytes();
   const PlacementLimits limits = engine_.limits();
   const std::int64_t limit = std::min(limits.model_data_bytes, limits.capacity_bytes);
   std::int64_t total_bytes = buffer_bytes;
   std::int64_t host_bytes = 0;
   std::int64_t largest_bytes = 0;
   std::string largest;
-  for (const SharedRange& range : shared_ranges(model.weights)) {
-    const auto& [name, tensor] = *range.tensors[0];
-    total_bytes += range.bytes();
-    if (tensor.is_cpu()) host_bytes += range.bytes();
-    if (range.bytes() > largest_bytes) {
-      largest_bytes = range.bytes();
+  for (const AliasGroup& aliases : alias_groups(model.weights)) {
+    const auto& [name, tensor] = *aliases.tensors[0];
+    total_bytes += aliases.bytes();
+    if (tensor.is_cpu()) host_bytes += aliases.bytes();
+    if (aliases.bytes() > largest_bytes) {
+      largest_bytes = aliases.bytes();
       largest = name;
     }
   }
@@ -164,7 +165,7 @@ void ModelData::take_in_place(const at::Tensor& tensor, const std::string& name,
     bytes_of(own).copy_(bytes_of(storage));
     storage.set_data_ptr_noswap(own.set_data_ptr({}));
   }
-  auto block = engine_.transfers().new_block(engine_.free_slot(name, kind), bytes);
+  auto block = engine_.transfers().new_block(engine_.vacant_id(name, kind), bytes);
   block->exposed = !is_new && storage.use_count() > 1;
   block->take_device_memory(block->bind(storage, 0));
   if (is_new) {
@@ -174,30 +175,30 @@ void ModelData::take_in_place(const at::Tensor& tensor, const std::string& name,
   }
 }
 
-void ModelData::take_copy(const SharedRange& range, TensorKind kind) {
-  auto block =
-      engine_.transfers().new_block(engine_.free_slot(range.tensors[0]->name, kind), range.bytes());
-  const c10::Device source = range.tensors[0]->tensor.device();
+void ModelData::take_copy(const AliasGroup& aliases, TensorKind kind) {
+  auto block = engine_.transfers().new_block(engine_.vacant_id(aliases.tensors[0]->name, kind),
+                                             aliases.bytes());
+  const c10::Device source = aliases.tensors[0]->tensor.device();
   Place place = Place::Host;
   try {
     if (source.is_cuda()) place = Place::Device;
     if (place == Place::Host) block->reserve_host();
   } catch (const HostMemoryError&) {
     const std::int64_t room = engine_.limits().room_beside(0) - engine_.residency().device_bytes();
-    if (range.bytes() > room) throw;
+    if (aliases.bytes() > room) throw;
     place = Place::Device;
   }
   if (place == Place::Host) {
-    copy_values(range, block->host_storage());
+    copy_values(aliases, block->host_storage());
   } else {
-    const c10::Storage own = device_storage(engine_.backend(), range.bytes());
-    copy_values(range, own);
+    const c10::Storage own = device_storage(engine_.backend(), aliases.bytes());
+    copy_values(aliases, own);
     block->take_device_memory(own.set_data_ptr({}));
-    if (source.is_cpu()) engine_.accounts().count_move(Place::Device, kind, range.bytes());
+    if (source.is_cpu()) engine_.accounts().count_move(Place::Device, kind, aliases.bytes());
   }
-  const c10::Storage storage = block->make_storage(0, range.bytes());
+  const c10::Storage storage = block->make_storage(0, aliases.bytes());
   engine_.admit(std::move(block));
-  point_at(range, storage);
+  point_at(aliases, storage);
 }
 
 void ModelData::move_to_device(const at::Tensor& tensor) {
@@ -208,36 +209,36 @@ void ModelData::move_to_device(const at::Tensor& tensor) {
 void ModelData::take_weights(const std::vector<NamedTensor>& weights) {
   if (!weights.empty() && weights.front().tensor.is_cuda())
     origin_ = weights.front().tensor.device();
-  for (const SharedRange& range : shared_ranges(weights)) {
-    for (const NamedTensor* member : range.tensors) remember_model_tensor(*member);
-    if (range.bytes() == 0) {
-      for (const NamedTensor* member : range.tensors) move_to_device(member->tensor);
+  for (const AliasGroup& aliases : alias_groups(weights)) {
+    for (const NamedTensor* member : aliases.tensors) remember_model_tensor(*member);
+    if (aliases.bytes() == 0) {
+      for (const NamedTensor* member : aliases.tensors) move_to_device(member->tensor);
       continue;
     }
-    const bool was_on_gpu = range.tensors[0]->tensor.is_cuda();
-    take_copy(range, TensorKind::Weight);
+    const bool was_on_gpu = aliases.tensors[0]->tensor.is_cuda();
+    take_copy(aliases, TensorKind::Weight);
     // The next copy must not land in the fixed segment that this one has left.
-    if (was_on_gpu && range.bytes() >= kLeastSegmentBytes) {
+    if (was_on_gpu && aliases.bytes() >= kLeastSegmentBytes) {
       auto* cache = dynamic_cast<c10::DeviceAllocator*>(engine_.backend().allocator());
       if (cache != nullptr) cache->emptyCache();
     }
-    for (const NamedTensor* member : range.tensors) set_key(member->tensor, true);
+    for (const NamedTensor* member : aliases.tensors) set_key(member->tensor, true);
   }
 }
 
 void ModelData::take_buffers(const std::vector<NamedTensor>& buffers) {
-  for (const SharedRange& range : shared_ranges(buffers)) {
-    for (const NamedTensor* member : range.tensors) remember_model_tensor(*member);
-    const at::Tensor& first = range.tensors[0]->tensor;
+  for (const AliasGroup& aliases : alias_groups(buffers)) {
+    for (const NamedTensor* member : aliases.tensors) remember_model_tensor(*member);
+    const at::Tensor& first = aliases.tensors[0]->tensor;
     if (first.is_meta() || !engine_.backend().owns(first.storage().data_ptr())) {
-      const c10::Storage storage = device_storage(engine_.backend(), range.bytes());
-      copy_values(range, storage);
+      const c10::Storage storage = device_storage(engine_.backend(), aliases.bytes());
+      copy_values(aliases, storage);
       if (!first.is_meta()) {
-        engine_.accounts().count_move(Place::Device, TensorKind::Other, range.bytes());
+        engine_.accounts().count_move(Place::Device, TensorKind::Other, aliases.bytes());
       }
-      point_at(range, storage);
+      point_at(aliases, storage);
     }
-    engine_.add_fixed_bytes(range.bytes());
+    engine_.add_fixed_bytes(aliases.bytes());
   }
 }
 
@@ -247,12 +248,12 @@ void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKi
   if (const Block* block = block_of(tensor); block == nullptr) {
     const bool in_bucket = kind == TensorKind::Gradient && is_bucket_view(tensor);
     const NamedTensor named{name, tensor};
-    const SharedRange range(named);
+    const AliasGroup aliases(named);
     const c10::Storage& storage = tensor.storage();
-    const bool whole = 2 * range.bytes() > static_cast<std::int64_t>(storage.nbytes());
+    const bool whole = 2 * aliases.bytes() > static_cast<std::int64_t>(storage.nbytes());
     // Memory that cannot be resized may be NumPy's.
     if (tensor.device() != engine_.backend().torch_device() || !storage.resizable()) {
-      take_copy(range, kind);
+      take_copy(aliases, kind);
     } else if (whole && !in_bucket) {
       take_in_place(tensor, name, kind, false);
       const FlatBuffers::Parts beside = flat_buffers_.remove(tensor);
@@ -272,9 +273,9 @@ void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKi
 void ModelData::take_part(const at::Tensor& tensor, const std::string& name, TensorKind kind) {
   remember(tensor, name);
   const FlatBuffers::Parts parts = flat_buffers_.add(tensor, name, kind);
-  for (const SharedRange& range : shared_ranges(parts.tensors)) {
-    take_copy(range, parts.kinds.at(range.tensors[0] - parts.tensors.data()));
-    for (const NamedTensor* member : range.tensors) set_key(member->tensor, true);
+  for (const AliasGroup& aliases : alias_groups(parts.tensors)) {
+    take_copy(aliases, parts.kinds.at(aliases.tensors[0] - parts.tensors.data()));
+    for (const NamedTensor* member : aliases.tensors) set_key(member->tensor, true);
   }
 }
 
@@ -307,7 +308,7 @@ void ModelData::take_apart(const at::Tensor& tensor, const std::string& name, Te
     return;
   }
   const NamedTensor named{name, tensor};
-  take_copy(SharedRange(named), kind);
+  take_copy(AliasGroup(named), kind);
   set_key(tensor, true);
   remember(tensor, name);
 }

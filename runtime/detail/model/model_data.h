@@ -64,7 +64,7 @@ class ModelData {
   void take_in_place(const at::Tensor& tensor, const std::string& name, TensorKind kind,
                      bool is_new);
   /// Copies tensors that share bytes into one new storage.
-  void take_copy(const SharedRange& range, TensorKind kind);
+  void take_copy(const AliasGroup& aliases, TensorKind kind);
   /// Copies the parts of the buffer that `tensor` is in, if nothing else refers to it.
   void take_part(const at::Tensor& tensor, const std::string& name, TensorKind kind);
   void move_to_device(const at::Tensor& tensor);

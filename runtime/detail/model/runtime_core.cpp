@@ -16,14 +16,14 @@
 namespace twinmem::detail {
 namespace {
 
-constexpr std::int64_t kMostPieceBytes = std::int64_t{512} << 20;
+constexpr std::int64_t kMostBatchBytes = std::int64_t{512} << 20;
 
 thread_local RuntimeCore* adopter = nullptr;
 
 }  // namespace
 
-std::int64_t piece_bytes_under(const PlacementLimits& limits) {
-  return std::min({kMostPieceBytes, limits.model_data_bytes / 8, limits.capacity_bytes / 32});
+std::int64_t batch_bytes_under(const PlacementLimits& limits) {
+  return std::min({kMostBatchBytes, limits.model_data_bytes / 8, limits.capacity_bytes / 32});
 }
 
 RuntimeCore::RuntimeCore(std::shared_ptr<Engine> engine)
@@ -207,10 +207,10 @@ void RuntimeCore::adopt_made(const at::Tensor& source, const at::Tensor& made, T
                 kind);
 }
 
-std::int64_t RuntimeCore::piece_bytes() const {
+std::int64_t RuntimeCore::batch_bytes() const {
   const Lock lock;
   // Several batches even without a limit, so that a policy which keeps little gets its way.
-  return std::min(piece_bytes_under(engine_->limits()), weight_bytes_ / 2);
+  return std::min(batch_bytes_under(engine_->limits()), weight_bytes_ / 2);
 }
 
 void RuntimeCore::end_iteration() {
@@ -219,9 +219,9 @@ void RuntimeCore::end_iteration() {
   release_finished_collectives();
   data_.review_views();
   engine_->end_iteration([this] {
-    // Chunks are of use only to a model that moves.
+    // Packs are of use only to a model that moves.
     if (engine_->accounts().current().evictions > 0 && !std::exchange(packed_, true)) {
-      pack_chunks(*engine_);
+      pack_small_tensors(*engine_);
     }
   });
 }

@@ -11,7 +11,7 @@
 namespace twinmem::detail {
 
 /// The most model data that one piece of a list op, or one batch of an optimizer step, should pin.
-std::int64_t piece_bytes_under(const PlacementLimits& limits);
+std::int64_t batch_bytes_under(const PlacementLimits& limits);
 
 /// A runtime's working parts, and the calls that hooks make. Exported for the Python binding alone.
 class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore> {
@@ -47,7 +47,7 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   /// Starts an optimizer step on this thread, until the token is dropped. With `adopt`, tensors
   /// that the step makes from managed ones are managed as they appear.
   std::shared_ptr<void> begin_step(bool adopt);
-  [[nodiscard]] std::int64_t piece_bytes() const;
+  [[nodiscard]] std::int64_t batch_bytes() const;
   void end_iteration();
   void suspend();
   /// Throws if the runtime is closed. Else it waits until all model data has its final values.

@@ -14,7 +14,7 @@ constexpr double kLeastStall = 0.03;
 constexpr double kLeastGain = 0.01;
 
 /// Whether going from one share to another could save a stall that matters.
-bool promising(double from, double to, const ShareSample& rates, double step_seconds) {
+bool promising(double from, double to, const CpuShareSample& rates, double step_seconds) {
   const double most_gain = to > from ? (to - from) * rates.link_seconds
                                      : (from - to) * rates.cpu_seconds / kSharedMemoryRate;
   return most_gain >= kLeastStall * step_seconds;
@@ -22,7 +22,7 @@ bool promising(double from, double to, const ShareSample& rates, double step_sec
 
 }  // namespace
 
-void ShareSearch::record(const ShareSample& sample) {
+void CpuShareSearch::record(const CpuShareSample& sample) {
   const double tried = share_;
   const bool better = trials_ == 0 || sample.step_seconds < (1 - kLeastGain) * best_seconds_;
   const double loser = better ? best_share_ : tried;

@@ -5,7 +5,7 @@
 namespace twinmem::detail {
 
 /// One steady iteration, and the rates that were measured beside it.
-struct ShareSample {
+struct CpuShareSample {
   double step_seconds = 0;
   /// From the step until the compute stream had passed the last update.
   double update_seconds = 0;
@@ -18,12 +18,12 @@ struct ShareSample {
 /// Finds the share of the elements that the CPU should update. The rates give a first guess, at
 /// which the CPU ends together with the link. The two compete for the host's memory, so a few
 /// steps to either side are then tried if they could gain enough, and the fastest stays.
-class ShareSearch {
+class CpuShareSearch {
  public:
   [[nodiscard]] double share() const { return share_; }
   [[nodiscard]] bool finished() const { return finished_; }
   /// Takes a sample at `share()`, and moves on.
-  void record(const ShareSample& sample);
+  void record(const CpuShareSample& sample);
 
  private:
   double share_ = 0;

@@ -61,7 +61,7 @@ double measure_cpu_update_rate(std::int64_t count) {
   return static_cast<double>(count) / seconds[1];
 }
 
-void ShareTuner::after_step(Engine& engine, std::int64_t elements, std::int64_t link_bytes) {
+void CpuShareTuner::after_step(Engine& engine, std::int64_t elements, std::int64_t link_bytes) {
   if (search_.finished()) return;
   const std::int64_t iteration = engine.accounts().current().iteration;
   // More slack means a new plan, whose first iterations say nothing of the share.
@@ -96,11 +96,11 @@ void ShareTuner::after_step(Engine& engine, std::int64_t elements, std::int64_t 
   }
 }
 
-void ShareTuner::after_updates() {
+void CpuShareTuner::after_updates() {
   if (timing_) timing_->updates.stop();
 }
 
-void ShareTuner::read_timing(Engine& engine, std::int64_t elements, std::int64_t link_bytes) {
+void CpuShareTuner::read_timing(Engine& engine, std::int64_t elements, std::int64_t link_bytes) {
   const auto& history = engine.accounts().history();
   const auto timed = std::find_if(
       history.rbegin(), history.rend(),
@@ -111,11 +111,11 @@ void ShareTuner::read_timing(Engine& engine, std::int64_t elements, std::int64_t
     cpu_rate_ = measure_cpu_update_rate(std::max<std::int64_t>(
         1, std::min({kMostSampleElements, elements, available_host_bytes() / 64})));
   }
-  const ShareSample sample{.step_seconds = timing_->step.lap_seconds().at(0),
-                           .update_seconds = timing_->updates.lap_seconds().at(0),
-                           .stall_seconds = timed->stall_seconds(),
-                           .link_seconds = static_cast<double>(link_bytes) / link_rate,
-                           .cpu_seconds = static_cast<double>(elements) / cpu_rate_};
+  const CpuShareSample sample{.step_seconds = timing_->step.lap_seconds().at(0),
+                              .update_seconds = timing_->updates.lap_seconds().at(0),
+                              .stall_seconds = timed->stall_seconds(),
+                              .link_seconds = static_cast<double>(link_bytes) / link_rate,
+                              .cpu_seconds = static_cast<double>(elements) / cpu_rate_};
   const double tried = search_.share();
   search_.record(sample);
   log(LogLevel::Info, "with ", tried, " of the updates on the CPU, a step took ",

@@ -12,11 +12,11 @@ namespace twinmem::detail {
 /// them.
 TWINMEM_API double measure_cpu_update_rate(std::int64_t count);
 
-/// Times steady iterations for a ShareSearch, without ever waiting for the device. Calls need the
-/// Lock.
-class ShareTuner {
+/// Times steady iterations for a CpuShareSearch, without ever waiting for the device. Calls need
+/// the Lock.
+class CpuShareTuner {
  public:
-  [[nodiscard]] const ShareSearch& search() const { return search_; }
+  [[nodiscard]] const CpuShareSearch& search() const { return search_; }
   /// At the end of a step. `link_bytes` is what updating all `elements` on the CPU would keep off
   /// the link, each way.
   void after_step(Engine& engine, std::int64_t elements, std::int64_t link_bytes);
@@ -39,7 +39,7 @@ class ShareTuner {
 
   void read_timing(Engine& engine, std::int64_t elements, std::int64_t link_bytes);
 
-  ShareSearch search_;
+  CpuShareSearch search_;
   std::unique_ptr<Timing> timing_;
   /// The first iteration that ran at the present share.
   std::int64_t first_iteration_ = 0;

@@ -1,4 +1,4 @@
-// The part of AdamCore that shows and takes in its state.
+// The part of DeferredUpdates that shows and takes in its state.
 #include <array>
 
 #include <absl/strings/str_join.h>
@@ -9,28 +9,28 @@
 
 namespace twinmem::detail {
 
-at::Tensor AdamCore::loss_scale() {
+at::Tensor DeferredUpdates::loss_scale() {
   const Busy busy(*this);
   if (!members_.empty()) control_.fit(members_.front().weight().device(), std::ssize(members_));
   return control_.loss_scale();
 }
 
-at::Tensor AdamCore::last_norm() const {
+at::Tensor DeferredUpdates::last_norm() const {
   const Lock lock;
   return last_norm_;
 }
 
-double AdamCore::cpu_share() const {
+double DeferredUpdates::cpu_share() const {
   const Lock lock;
   return options_.cpu_share.value_or(tuner_.search().share());
 }
 
-bool AdamCore::tuning() const {
+bool DeferredUpdates::tuning() const {
   const Lock lock;
   return !options_.cpu_share && !tuner_.search().finished();
 }
 
-optim::AdamState AdamCore::state(const at::Tensor& weight) {
+optim::AdamState DeferredUpdates::state(const at::Tensor& weight) {
   const Busy busy(*this);
   Member& member = member_for(weight);
   run(member);
@@ -50,7 +50,7 @@ optim::AdamState AdamCore::state(const at::Tensor& weight) {
           alias(Slot::Extra)};
 }
 
-void AdamCore::make_state(const at::Tensor& weight) {
+void DeferredUpdates::make_state(const at::Tensor& weight) {
   const Busy busy(*this);
   Member& member = member_for(weight);
   run(member);
@@ -60,7 +60,7 @@ void AdamCore::make_state(const at::Tensor& weight) {
   watch_state(member);
 }
 
-void AdamCore::load_state(const at::Tensor& weight, const optim::AdamState& state) {
+void DeferredUpdates::load_state(const at::Tensor& weight, const optim::AdamState& state) {
   const Busy busy(*this);
   Member& member = member_for(weight);
   const std::array given = {state.extra, state.exp_avg, state.exp_avg_sq};
@@ -98,13 +98,13 @@ void AdamCore::load_state(const at::Tensor& weight, const optim::AdamState& stat
   control_.set_step(member.index(), state.step);
 }
 
-optim::AdamProgress AdamCore::progress() const {
+optim::AdamProgress DeferredUpdates::progress() const {
   const Lock lock;
   const Verdict verdict = control_.read();
   return {verdict.loss_scale, verdict.finite_steps, verdict.skipped_steps};
 }
 
-void AdamCore::load_progress(const optim::AdamProgress& progress) {
+void DeferredUpdates::load_progress(const optim::AdamProgress& progress) {
   settle();
   const Busy busy(*this);
   control_.write({.skipped_steps = progress.skipped_steps,

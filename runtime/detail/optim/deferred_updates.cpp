@@ -12,7 +12,7 @@
 namespace twinmem::detail {
 namespace {
 
-/// Smaller tensors move in chunks, and are not worth a job on the CPU.
+/// Smaller tensors move in packs, and are not worth a job on the CPU.
 constexpr std::int64_t kLeastCpuElements = 1 << 18;
 /// How far ahead of their use the CPU's weights start back to the device. Each such copy waits for
 /// the CPU, and every later copy waits behind it.
@@ -26,9 +26,9 @@ const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
 
 /// `p.data`, and so pickling, copy a tensor without any op. They do clone its backend metadata,
 /// which is the chance to run the weight's update before its bytes are read through the copy.
-class AdamCore::CopyTrap final : public c10::BackendMeta {
+class DeferredUpdates::CopyTrap final : public c10::BackendMeta {
  public:
-  CopyTrap(std::weak_ptr<AdamCore> core, Member& member)
+  CopyTrap(std::weak_ptr<DeferredUpdates> core, Member& member)
       : core_(std::move(core)), member_(member) {}
 
   [[nodiscard]] c10::intrusive_ptr<BackendMeta> clone(
@@ -44,26 +44,26 @@ class AdamCore::CopyTrap final : public c10::BackendMeta {
   }
 
  private:
-  std::weak_ptr<AdamCore> core_;
+  std::weak_ptr<DeferredUpdates> core_;
   Member& member_;
 };
 
-std::shared_ptr<AdamCore> AdamCore::create(optim::AdamOptions options) {
-  return {new AdamCore(std::move(options)), [](AdamCore* core) {
+std::shared_ptr<DeferredUpdates> DeferredUpdates::create(optim::AdamOptions options) {
+  return {new DeferredUpdates(std::move(options)), [](DeferredUpdates* core) {
             if (!in_forked_child()) Lock::run_when_idle([core] { delete core; });
           }};
 }
 
-AdamCore::AdamCore(optim::AdamOptions options)
+DeferredUpdates::DeferredUpdates(optim::AdamOptions options)
     : options_(std::move(options)), control_(options_.loss_scale) {
   cpu_kernels();
 }
 
-AdamCore::~AdamCore() {
+DeferredUpdates::~DeferredUpdates() {
   Engine::deferred_count -= pending_count_;
 }
 
-AdamCore::Member& AdamCore::member_for(const at::Tensor& weight) {
+DeferredUpdates::Member& DeferredUpdates::member_for(const at::Tensor& weight) {
   if (!weight.defined()) fail<InvalidArgumentError>("twinmem's Adam was given an undefined tensor");
   if (const auto found = by_weight_.find(weight.unsafeGetTensorImpl()); found != by_weight_.end()) {
     return *found->second;
@@ -78,12 +78,12 @@ AdamCore::Member& AdamCore::member_for(const at::Tensor& weight) {
   return member;
 }
 
-void AdamCore::add(std::span<const at::Tensor> weights) {
+void DeferredUpdates::add(std::span<const at::Tensor> weights) {
   const Lock lock;
   for (const at::Tensor& weight : weights) member_for(weight);
 }
 
-void AdamCore::attach(RuntimeCore& runtime) {
+void DeferredUpdates::attach(RuntimeCore& runtime) {
   const Lock lock;
   std::int64_t extra_bytes = 0;
   std::int64_t op_bytes = 0;
@@ -108,7 +108,7 @@ void AdamCore::attach(RuntimeCore& runtime) {
   runtime.engine().defer(shared_from_this());
 }
 
-void AdamCore::watch(const at::Tensor& tensor, Member& member, Role role) {
+void DeferredUpdates::watch(const at::Tensor& tensor, Member& member, Role role) {
   auto& watchers = watchers_[storage_of(tensor)];
   const auto same = [&](const Watcher& other) {
     return other.member == &member && other.role == role;
@@ -116,7 +116,7 @@ void AdamCore::watch(const at::Tensor& tensor, Member& member, Role role) {
   if (std::none_of(watchers.begin(), watchers.end(), same)) watchers.push_back({&member, role});
 }
 
-void AdamCore::watch_state(Member& member) {
+void DeferredUpdates::watch_state(Member& member) {
   if (member.engine() == nullptr) return;
   watch(member.values(), member, Role::Weight);
   for (const at::Tensor& tensor : member.state()) {
@@ -124,14 +124,14 @@ void AdamCore::watch_state(Member& member) {
   }
 }
 
-void AdamCore::bind(Member& member) {
+void DeferredUpdates::bind(Member& member) {
   member.bind(attached_.lock().get());
   if (Engine* engine = member.engine()) engine->defer(shared_from_this());
   watch_state(member);
   control_.fit(member.weight().device(), std::ssize(members_));
 }
 
-void AdamCore::measure(Member& member, const at::Tensor& gradient) {
+void DeferredUpdates::measure(Member& member, const at::Tensor& gradient) {
   Pins pins;
   pins.add(gradient, Access::Read);
   pins.acquire();
@@ -140,7 +140,7 @@ void AdamCore::measure(Member& member, const at::Tensor& gradient) {
                    format_of(gradient.scalar_type()));
 }
 
-void AdamCore::gradient_arrived(const at::Tensor& weight) {
+void DeferredUpdates::gradient_arrived(const at::Tensor& weight) {
   const auto found = by_weight_.find(weight.unsafeGetTensorImpl());
   if (found == by_weight_.end()) return;
   Member& member = *found->second;
@@ -168,11 +168,11 @@ void AdamCore::gradient_arrived(const at::Tensor& weight) {
   }
 }
 
-std::vector<std::pair<AdamCore::Member*, PendingUpdate>> AdamCore::prepare_updates(
-    const std::vector<Group>& groups) {
+std::vector<std::pair<DeferredUpdates::Member*, PendingUpdate>> DeferredUpdates::prepare_updates(
+    const std::vector<UpdateGroup>& groups) {
   std::vector<std::pair<Member*, PendingUpdate>> updates;
   absl::flat_hash_set<const Member*> stepping;
-  for (const Group& group : groups) {
+  for (const UpdateGroup& group : groups) {
     for (const at::Tensor& weight : group.weights) {
       Member& member = member_for(weight);
       if (!weight.grad().defined()) continue;
@@ -205,7 +205,7 @@ std::vector<std::pair<AdamCore::Member*, PendingUpdate>> AdamCore::prepare_updat
   return updates;
 }
 
-void AdamCore::put_off(std::vector<std::pair<Member*, PendingUpdate>> updates) {
+void DeferredUpdates::put_off(std::vector<std::pair<Member*, PendingUpdate>> updates) {
   for (auto& [member, update] : updates) {
     member->pending = std::move(update);
     member->count_write();
@@ -224,7 +224,7 @@ void AdamCore::put_off(std::vector<std::pair<Member*, PendingUpdate>> updates) {
   }
 }
 
-void AdamCore::start_cpu_share() {
+void DeferredUpdates::start_cpu_share() {
   std::vector<Member*> waiting;
   Engine* engine = nullptr;
   std::int64_t elements = 0;
@@ -272,7 +272,7 @@ void AdamCore::start_cpu_share() {
   }
 }
 
-void AdamCore::step(const std::vector<Group>& groups, const at::Tensor& outer_scale) {
+void DeferredUpdates::step(const std::vector<UpdateGroup>& groups, const at::Tensor& outer_scale) {
   settle();
   std::vector<std::pair<Member*, PendingUpdate>> updates;
   at::Tensor squared_norm;
@@ -303,7 +303,7 @@ void AdamCore::step(const std::vector<Group>& groups, const at::Tensor& outer_sc
   }
 }
 
-void AdamCore::reload_up_to(const Member& member) {
+void DeferredUpdates::reload_up_to(const Member& member) {
   const auto bytes_of = [](const Member& other) {
     return static_cast<std::int64_t>(other.values().nbytes());
   };
@@ -324,9 +324,9 @@ void AdamCore::reload_up_to(const Member& member) {
   reloading_bytes_ -= bytes_of(member);
 }
 
-void AdamCore::run(Member& member) {
+void DeferredUpdates::run(Member& member) {
   if (!member.pending) return;
-  const Range range("twinmem::update");
+  const ProfilerRange range("twinmem::update");
   const Busy busy(*this);
   Engine* engine = member.engine();
   if (engine != nullptr) engine->check_callable("an update that was put off");
@@ -347,7 +347,7 @@ void AdamCore::run(Member& member) {
   tuner_.after_updates();
 }
 
-void AdamCore::settle() {
+void DeferredUpdates::settle() {
   // The Lock is given up in between, which is when a finished gradient is freed.
   for (Member& member : members_) {
     const Lock lock;
@@ -355,7 +355,7 @@ void AdamCore::settle() {
   }
 }
 
-void AdamCore::before_use(Engine& engine, std::span<const Request> requests) {
+void DeferredUpdates::before_use(Engine& engine, std::span<const Request> requests) {
   if (busy_) return;
   for (const Request& request : requests) {
     const bool write = request.access != Access::Read;
@@ -381,7 +381,7 @@ void AdamCore::before_use(Engine& engine, std::span<const Request> requests) {
   }
 }
 
-void AdamCore::forget(Engine& engine) {
+void DeferredUpdates::forget(Engine& engine) {
   const Busy busy(*this);
   for (Member& member : members_) {
     if (member.engine() != &engine) continue;

@@ -19,19 +19,19 @@
 
 namespace twinmem::detail {
 
-struct Group {
+struct UpdateGroup {
   std::span<const at::Tensor> weights;
   Hyperparameters settings;
 };
 
 /// Decides at each step on all updates, and runs each when its tensors are next needed. Exported
 /// for the Python binding alone.
-class TWINMEM_API AdamCore final : public DeferredWork,
-                                   public std::enable_shared_from_this<AdamCore> {
+class TWINMEM_API DeferredUpdates final : public DeferredWork,
+                                          public std::enable_shared_from_this<DeferredUpdates> {
  public:
   /// It may be dropped from any thread.
-  static std::shared_ptr<AdamCore> create(optim::AdamOptions options);
-  ~AdamCore() override;
+  static std::shared_ptr<DeferredUpdates> create(optim::AdamOptions options);
+  ~DeferredUpdates() override;
 
   void add(std::span<const at::Tensor> weights);
   /// Has `runtime` manage the weights that no runtime does. Throws if training will not fit.
@@ -40,7 +40,7 @@ class TWINMEM_API AdamCore final : public DeferredWork,
     options_.sum_over_ranks = std::move(sum);
   }
 
-  void step(const std::vector<Group>& groups, const at::Tensor& outer_scale);
+  void step(const std::vector<UpdateGroup>& groups, const at::Tensor& outer_scale);
   void settle() override;
 
   [[nodiscard]] at::Tensor loss_scale();
@@ -80,13 +80,14 @@ class TWINMEM_API AdamCore final : public DeferredWork,
   class Busy;
   class CopyTrap;
 
-  explicit AdamCore(optim::AdamOptions options);
+  explicit DeferredUpdates(optim::AdamOptions options);
   Member& member_for(const at::Tensor& weight);
   void bind(Member& member);
   void watch(const at::Tensor& tensor, Member& member, Role role);
   void watch_state(Member& member);
   void measure(Member& member, const at::Tensor& gradient);
-  std::vector<std::pair<Member*, PendingUpdate>> prepare_updates(const std::vector<Group>& groups);
+  std::vector<std::pair<Member*, PendingUpdate>> prepare_updates(
+      const std::vector<UpdateGroup>& groups);
   void put_off(std::vector<std::pair<Member*, PendingUpdate>> updates);
   void start_cpu_share();
   void reload_up_to(const Member& member);
@@ -97,7 +98,7 @@ class TWINMEM_API AdamCore final : public DeferredWork,
   void forget(Engine& engine) override;
 
   optim::AdamOptions options_;
-  Control control_;
+  StepControl control_;
   std::deque<Member> members_;
   absl::flat_hash_map<const c10::TensorImpl*, Member*> by_weight_;
   /// An entry that has outlived its storage can only cause work that was not needed yet.
@@ -105,7 +106,7 @@ class TWINMEM_API AdamCore final : public DeferredWork,
   std::weak_ptr<Engine> attached_;
   at::Tensor last_norm_;
 
-  ShareTuner tuner_;
+  CpuShareTuner tuner_;
   /// The control's decisions for the CPU stream, and the updates there whose weights have not yet
   /// started back to the device.
   HostArena::Lease host_decided_;
@@ -120,9 +121,9 @@ class TWINMEM_API AdamCore final : public DeferredWork,
 
 /// Holds the Lock while the optimizer works. Its own uses are not reported back to it, and its ops
 /// are hidden from whatever modes the caller is in, since an update can run inside any other op.
-class AdamCore::Busy {
+class DeferredUpdates::Busy {
  public:
-  explicit Busy(AdamCore& core) : core_(core), outer_(std::exchange(core.busy_, true)) {}
+  explicit Busy(DeferredUpdates& core) : core_(core), outer_(std::exchange(core.busy_, true)) {}
   ~Busy() { core_.busy_ = outer_; }
   Busy(const Busy&) = delete;
   Busy& operator=(const Busy&) = delete;
@@ -133,7 +134,7 @@ class AdamCore::Busy {
   c10::NoGradGuard no_grad_;
   c10::impl::ForceDispatchKeyGuard no_modes_{c10::default_included_set,
                                              c10::default_excluded_set | c10::python_ks};
-  AdamCore& core_;
+  DeferredUpdates& core_;
   bool outer_;
 };
 

@@ -35,7 +35,7 @@ UpdateJob job_for(const Slot& slot, const void* decided, std::uint32_t seed, Add
                 .moment_format = format_of(state[Slot::ExpAvg].scalar_type()),
                 .group = slot.pending->group,
                 .seed = scramble(seed) + static_cast<std::uint32_t>(slot.index())};
-  Control::aim(job, decided, slot.index());
+  StepControl::aim(job, decided, slot.index());
   return job;
 }
 
@@ -76,7 +76,7 @@ bool state_in_use(const Slot& slot, Engine& engine) {
   });
 }
 
-void update_whole(Slot& slot, const Control& control, std::uint32_t seed) {
+void update_whole(Slot& slot, const StepControl& control, std::uint32_t seed) {
   slot.make_state(Place::Device);
   Pins pins = weight_and_gradient(slot);
   for (const at::Tensor& tensor : slot.state()) pins.add(tensor, Access::Write);
@@ -88,7 +88,7 @@ void update_whole(Slot& slot, const Control& control, std::uint32_t seed) {
 /// Passes state from the host through a ring of slices on the device and back.
 class SlicedUpdate {
  public:
-  SlicedUpdate(Slot& slot, Engine& engine, const Control& control, std::uint32_t seed)
+  SlicedUpdate(Slot& slot, Engine& engine, const StepControl& control, std::uint32_t seed)
       : slot_(slot),
         pending_(*slot.pending),
         engine_(engine),
@@ -179,7 +179,7 @@ class SlicedUpdate {
   std::array<Fence, kRing> fences_{};
 };
 
-void update_in_slices(Slot& slot, Engine& engine, const Control& control, std::uint32_t seed) {
+void update_in_slices(Slot& slot, Engine& engine, const StepControl& control, std::uint32_t seed) {
   slot.make_state(Place::Host);
   // A power of two, so that the size does not follow small changes of the room.
   const std::int64_t elements = std::clamp(
@@ -206,7 +206,7 @@ void update_in_slices(Slot& slot, Engine& engine, const Control& control, std::u
 
 }  // namespace
 
-void update_on_device(Slot& slot, const Control& control, std::uint32_t seed) {
+void update_on_device(Slot& slot, const StepControl& control, std::uint32_t seed) {
   const c10::DeviceGuard guard(control.device());
   check_dense(slot.pending->gradient, "an update that was put off");
   slot.reconcile();

@@ -14,7 +14,7 @@ inline constexpr std::int64_t kLeastStagingBytes = 576;
 /// Launches the kernel as an ordinary use of the weight, the gradient and the state, so the plan
 /// keeps the state resident or streams it. State too large to be on the device at once stays on the
 /// host and passes through in slices. After a failure the call can be repeated.
-void update_on_device(Slot& slot, const Control& control, std::uint32_t seed);
+void update_on_device(Slot& slot, const StepControl& control, std::uint32_t seed);
 
 /// Queues the update on the CPU stream, on host copies, and notes that in the pending update.
 /// `decided` takes the control's bytes before that stream gets there.

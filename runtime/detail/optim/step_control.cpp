@@ -23,12 +23,12 @@ const Kernels& kernels_for(c10::Device device) {
   return device.is_cuda() ? cuda_kernels() : cpu_kernels();
 }
 
-Control::Control(double loss_scale)
+StepControl::StepControl(double loss_scale)
     : decided_(at::zeros({kVerdictBytes}, at::kByte)), norms_(at::zeros({kScratch}, at::kDouble)) {
   write({.loss_scale = static_cast<float>(loss_scale)});
 }
 
-void Control::fit(c10::Device target, std::int64_t count) {
+void StepControl::fit(c10::Device target, std::int64_t count) {
   if (target == device() && count <= count_) return;
   count = std::max(count, count_);
   const at::Tensor decided = at::zeros({step_offset(count)}, decided_.options().device(target));
@@ -41,28 +41,28 @@ void Control::fit(c10::Device target, std::int64_t count) {
   count_ = count;
 }
 
-void Control::aim(UpdateJob& job, const void* decided, std::int64_t index) {
+void StepControl::aim(UpdateJob& job, const void* decided, std::int64_t index) {
   job.verdict = static_cast<const Verdict*>(decided);
   job.step = reinterpret_cast<const std::int64_t*>(job.verdict + 1) + index;
 }
 
-at::Tensor Control::field(std::size_t offset, c10::ScalarType type) const {
+at::Tensor StepControl::field(std::size_t offset, c10::ScalarType type) const {
   const auto bytes = static_cast<std::int64_t>(c10::elementSize(type));
   return decided_.narrow(0, static_cast<std::int64_t>(offset), bytes).view(type).select(0, 0);
 }
 
-void Control::measure(std::int64_t index, const void* gradient, std::int64_t count,
-                      Format format) const {
+void StepControl::measure(std::int64_t index, const void* gradient, std::int64_t count,
+                          Format format) const {
   const c10::DeviceGuard guard(device());
   auto* scratch = static_cast<double*>(norms_.data_ptr());
   kernels_for(device()).measure({gradient, count, format, scratch, scratch + kScratch + index});
 }
 
-void Control::unmeasure(std::int64_t index) const {
+void StepControl::unmeasure(std::int64_t index) const {
   norms_.select(0, kScratch + index).fill_(kNoGradient);
 }
 
-Judgement Control::judgement() const {
+Judgement StepControl::judgement() const {
   auto* verdict = static_cast<Verdict*>(decided_.data_ptr());
   return {.verdict = verdict,
           .squared_norms = static_cast<double*>(norms_.data_ptr()) + kScratch,
@@ -70,14 +70,14 @@ Judgement Control::judgement() const {
           .count = count_};
 }
 
-at::Tensor Control::add_up() const {
+at::Tensor StepControl::add_up() const {
   const c10::DeviceGuard guard(device());
   kernels_for(device()).add_up(judgement());
   return field(offsetof(Verdict, squared_norm), at::kDouble).unsqueeze(0);
 }
 
-at::Tensor Control::judge(double max_norm, std::int64_t growth_interval,
-                          const at::Tensor& outer_scale) const {
+at::Tensor StepControl::judge(double max_norm, std::int64_t growth_interval,
+                              const at::Tensor& outer_scale) const {
   const c10::DeviceGuard guard(device());
   // All that can run out of memory comes before the step is counted.
   at::Tensor norm = at::zeros({}, decided_.options().dtype(at::kFloat));
@@ -91,25 +91,25 @@ at::Tensor Control::judge(double max_norm, std::int64_t growth_interval,
   return norm.copy_(field(offsetof(Verdict, norm), at::kFloat));
 }
 
-at::Tensor Control::loss_scale() const {
+at::Tensor StepControl::loss_scale() const {
   return field(offsetof(Verdict, loss_scale), at::kFloat).clone();
 }
 
-Verdict Control::read() const {
+Verdict StepControl::read() const {
   Verdict verdict;
   at::from_blob(&verdict, {kVerdictBytes}, at::kByte).copy_(decided_.narrow(0, 0, kVerdictBytes));
   return verdict;
 }
 
-void Control::write(Verdict verdict) const {
+void StepControl::write(Verdict verdict) const {
   decided_.narrow(0, 0, kVerdictBytes).copy_(at::from_blob(&verdict, {kVerdictBytes}, at::kByte));
 }
 
-std::int64_t Control::step(std::int64_t index) const {
+std::int64_t StepControl::step(std::int64_t index) const {
   return index < count_ ? field(step_offset(index), at::kLong).item().toLong() : 0;
 }
 
-void Control::set_step(std::int64_t index, std::int64_t step) const {
+void StepControl::set_step(std::int64_t index, std::int64_t step) const {
   field(step_offset(index), at::kLong).fill_(step);
 }
 

@@ -13,9 +13,9 @@ const Kernels& kernels_for(c10::Device device);
 /// What the kernels of a step tell each other: the verdict, and each parameter's step count and
 /// squared gradient norm. It stays on the parameters' device, and only `read` and `step` wait for
 /// it.
-class Control {
+class StepControl {
  public:
-  explicit Control(double loss_scale);
+  explicit StepControl(double loss_scale);
 
   /// Moves to `device` and makes room for `count` parameters.
   void fit(c10::Device device, std::int64_t count);

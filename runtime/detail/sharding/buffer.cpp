@@ -52,7 +52,7 @@ Traffic BufferHome::last_iteration() {
 }
 
 Buffer::Buffer(BufferHome& home, const std::string& name, TensorKind kind, std::int64_t bytes)
-    : home_(home), id_(home.engine.free_slot(name, kind)), bytes_(bytes) {
+    : home_(home), id_(home.engine.vacant_id(name, kind)), bytes_(bytes) {
   Engine& engine = home_.engine;
   // Not make_pinned: a block with a storage goes only once the Lock is free, and a loop over the
   // chunks would hold them all.

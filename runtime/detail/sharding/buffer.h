@@ -40,7 +40,7 @@ struct Traffic {
 /// What the buffers of one runtime share. Calls need the Lock.
 class BufferHome {
  public:
-  BufferHome(Engine& engine, Group& group) : engine(engine), group(group) {}
+  BufferHome(Engine& engine, RankGroup& group) : engine(engine), group(group) {}
 
   void count(std::int64_t Traffic::* counter, std::int64_t bytes);
   void add_buffer_bytes(std::int64_t bytes);
@@ -49,7 +49,7 @@ class BufferHome {
   [[nodiscard]] const Traffic& totals() const { return totals_; }
 
   Engine& engine;
-  Group& group;
+  RankGroup& group;
 
  private:
   void follow_iteration();
@@ -74,7 +74,7 @@ class Buffer {
   /// Pins it. The result is good until `release`.
   at::Tensor elements(c10::ScalarType type, Access access);
   /// Keeps it pinned for a collective.
-  void in_flight(Group::Wait wait) { wait_ = std::move(wait); }
+  void in_flight(RankGroup::Wait wait) { wait_ = std::move(wait); }
   [[nodiscard]] bool flying() const { return wait_ != nullptr; }
   /// Waits for its collective, if it has one, and unpins it.
   void release();
@@ -85,7 +85,7 @@ class Buffer {
   BufferHome& home_;
   TensorId id_;
   std::int64_t bytes_;
-  Group::Wait wait_;
+  RankGroup::Wait wait_;
   bool pinned_ = false;
 };
 

@@ -31,7 +31,7 @@ struct Findings {
 };
 
 /// Every rank's `values`, stacked.
-at::Tensor from_all_ranks(Group& group, const at::Tensor& values) {
+at::Tensor from_all_ranks(RankGroup& group, const at::Tensor& values) {
   at::Tensor all = at::empty({group.size(), values.numel()}, values.options());
   all[group.rank()].copy_(values.reshape({-1}));
   group.all_gather(all)();

@@ -40,9 +40,9 @@ Gathers::Gathers(BufferHome& home, const ShardedWeights& model, bool keep_gather
     : home_(home),
       model_(model),
       keep_gathered_(keep_gathered),
-      slots_(model.chunks.size()),
-      orders_{ChunkOrder(first_guess(slots_.size(), Phase::Forward)),
-              ChunkOrder(first_guess(slots_.size(), Phase::Backward))},
+      gathered_(model.chunks.size()),
+      orders_{ChunkOrder(first_guess(gathered_.size(), Phase::Forward)),
+              ChunkOrder(first_guess(gathered_.size(), Phase::Backward))},
       ahead_(kLeastAhead) {}
 
 Gathers::~Gathers() {
@@ -50,7 +50,7 @@ Gathers::~Gathers() {
 }
 
 bool Gathers::current(int chunk) const {
-  return whole(chunk) && slots_[chunk]->needed_in == phase_number_;
+  return whole(chunk) && gathered_[chunk]->needed_in == phase_number_;
 }
 
 std::unique_ptr<Buffer> Gathers::fill(int chunk) {
@@ -72,25 +72,25 @@ bool Gathers::room_ahead_for(int chunk) const {
 std::vector<int> Gathers::prepare(int chunk, Phase phase) {
   // A unit takes all of its chunks at once, so the next unit's must all be on their way.
   const auto held = std::count_if(present_.begin(), present_.end(), [&](int other) {
-    return other != chunk && slots_[other]->holds;
+    return other != chunk && gathered_[other]->holds;
   });
   ahead_ = std::clamp<std::size_t>(held + 1, ahead_, kMostAhead);
   const std::vector<int> next = orders_.at(static_cast<std::size_t>(phase)).advance(chunk, ahead_);
   for (const int other : std::vector(present_)) {
     const bool expected =
         other == chunk || std::find(next.begin(), next.end(), other) != next.end();
-    if (!keep_gathered_ && !slots_[other]->bound && !expected) drop(other);
+    if (!keep_gathered_ && !gathered_[other]->bound && !expected) drop(other);
   }
 
   std::vector<int> wanted;
   const auto want = [&](int missing) {
-    slots_[missing] = std::make_shared<Slot>(Slot{fill(missing)});
+    gathered_[missing] = std::make_shared<Gathered>(Gathered{fill(missing)});
     present_.push_back(missing);
     wanted.push_back(missing);
   };
-  if (!slots_[chunk]) want(chunk);
+  if (!gathered_[chunk]) want(chunk);
   for (const int other : next) {
-    if (slots_[other]) continue;
+    if (gathered_[other]) continue;
     if (!room_ahead_for(other)) break;
     try {
       want(other);
@@ -103,64 +103,65 @@ std::vector<int> Gathers::prepare(int chunk, Phase phase) {
 
 void Gathers::launch(int chunk) {
   const Chunk& planned = model_.chunks[chunk];
-  const bool own = slots_[chunk] && !std::exchange(slots_[chunk]->launched, true);
+  const bool own = gathered_[chunk] && !std::exchange(gathered_[chunk]->launched, true);
   const std::unique_ptr<Buffer> lent = own ? nullptr : fill(chunk);
-  Buffer& buffer = own ? *slots_[chunk]->buffer : *lent;
+  Buffer& buffer = own ? *gathered_[chunk]->buffer : *lent;
   buffer.in_flight(home_.group.all_gather(buffer.elements(planned.type, Access::Write)));
   home_.count(&Traffic::gathered_bytes, planned.bytes);
   if (lent) lent->release();
 }
 
 void Gathers::bind(int chunk) {
-  Slot& slot = *slots_[chunk];
-  slot.needed_in = phase_number_;
-  if (slot.bound) return;
+  Gathered& gathered = *gathered_[chunk];
+  gathered.needed_in = phase_number_;
+  if (gathered.bound) return;
   try {
-    slot.buffer->release();
+    gathered.buffer->release();
   } catch (...) {
     drop(chunk);
     throw;
   }
   for (const ShardedWeight* weight : model_.chunks[chunk].weights) {
     weight->unseal();
-    slot.buffer->bind(weight->whole.storage(), weight->offset * weight->whole.element_size());
+    gathered.buffer->bind(weight->whole.storage(), weight->offset * weight->whole.element_size());
   }
-  slot.bound = true;
+  gathered.bound = true;
 }
 
-std::shared_ptr<Gathers::Slot> Gathers::hold(const ShardedWeight& weight, bool write) {
-  Slot& slot = *slots_[weight.chunk];
-  slot.touched_at = ++touches_;
-  ++slot.holds;
+std::shared_ptr<Gathers::Gathered> Gathers::hold(const ShardedWeight& weight, bool write) {
+  Gathered& gathered = *gathered_[weight.chunk];
+  gathered.touched_at = ++touches_;
+  ++gathered.holds;
   if (write) {
-    ++slot.writers;
-    if (std::find(slot.written.begin(), slot.written.end(), &weight) == slot.written.end()) {
-      slot.written.push_back(&weight);
+    ++gathered.writers;
+    if (std::find(gathered.written.begin(), gathered.written.end(), &weight) ==
+        gathered.written.end()) {
+      gathered.written.push_back(&weight);
     }
   }
-  return slots_[weight.chunk];
+  return gathered_[weight.chunk];
 }
 
-void Gathers::unhold(Slot& slot, bool write) {
-  --slot.holds;
-  if (write) --slot.writers;
+void Gathers::unhold(Gathered& gathered, bool write) {
+  --gathered.holds;
+  if (write) --gathered.writers;
 }
 
 void Gathers::write_back() {
   for (const int chunk : present_) {
-    Slot& slot = *slots_[chunk];
-    for (const ShardedWeight* weight : slot.written) {
+    Gathered& gathered = *gathered_[chunk];
+    for (const ShardedWeight* weight : gathered.written) {
       if (weight->end > weight->begin) weight->share.copy_(weight->share_of(weight->whole));
     }
-    if (slot.writers == 0) slot.written.clear();
+    if (gathered.writers == 0) gathered.written.clear();
   }
 }
 
 void Gathers::drop(int chunk) {
-  const std::shared_ptr<Slot> slot = std::exchange(slots_[chunk], nullptr);
+  const std::shared_ptr<Gathered> gathered = std::exchange(gathered_[chunk], nullptr);
   std::erase(present_, chunk);
-  slot->buffer.reset();
-  if (!slot->bound) return;
+  gathered->buffer.reset();
+  if (!gathered->bound) return;
   for (const ShardedWeight* weight : model_.chunks[chunk].weights) weight->seal();
 }
 
@@ -168,12 +169,12 @@ void Gathers::trim() {
   if (keep_gathered_) return;
   std::vector<int> spare;
   for (const int chunk : present_) {
-    const Slot& slot = *slots_[chunk];
-    if (slot.bound && slot.holds == 0 && slot.written.empty()) spare.push_back(chunk);
+    const Gathered& gathered = *gathered_[chunk];
+    if (gathered.bound && gathered.holds == 0 && gathered.written.empty()) spare.push_back(chunk);
   }
   if (spare.size() <= kKeptChunks) return;
   std::sort(spare.begin(), spare.end(),
-            [&](int a, int b) { return slots_[a]->touched_at > slots_[b]->touched_at; });
+            [&](int a, int b) { return gathered_[a]->touched_at > gathered_[b]->touched_at; });
   for (std::size_t i = kKeptChunks; i < spare.size(); ++i) drop(spare[i]);
 }
 
@@ -181,7 +182,7 @@ void Gathers::end_phase(Phase phase) {
   orders_.at(static_cast<std::size_t>(phase)).end_phase();
   ++phase_number_;
   for (const int chunk : std::vector(present_)) {
-    if (!slots_[chunk]->bound && !keep_gathered_) drop(chunk);
+    if (!gathered_[chunk]->bound && !keep_gathered_) drop(chunk);
   }
 }
 
@@ -199,14 +200,14 @@ void Gathers::drop_all(bool keep_frozen) {
 
 void Gathers::drop_unlaunched() {
   for (const int chunk : std::vector(present_)) {
-    if (!slots_[chunk]->launched) drop(chunk);
+    if (!gathered_[chunk]->launched) drop(chunk);
   }
 }
 
 bool Gathers::release_pins() {
   bool released = false;
   for (const int chunk : present_) {
-    Buffer& buffer = *slots_[chunk]->buffer;
+    Buffer& buffer = *gathered_[chunk]->buffer;
     released = released || buffer.flying();
     buffer.release();
   }

@@ -32,7 +32,7 @@ class ChunkOrder {
 class Gathers {
  public:
   /// A chunk's buffer, and who needs it.
-  struct Slot {
+  struct Gathered {
     std::unique_ptr<Buffer> buffer;
     bool launched = false;
     /// The weights point into the buffer.
@@ -50,7 +50,7 @@ class Gathers {
   Gathers(const Gathers&) = delete;
   Gathers& operator=(const Gathers&) = delete;
 
-  [[nodiscard]] bool whole(int chunk) const { return slots_[chunk] && slots_[chunk]->bound; }
+  [[nodiscard]] bool whole(int chunk) const { return gathered_[chunk] && gathered_[chunk]->bound; }
   /// Whether this phase has needed the chunk before, and it is still whole.
   [[nodiscard]] bool current(int chunk) const;
   /// Makes buffers for `chunk` and for those that will follow, and returns the ones to gather. What
@@ -60,8 +60,8 @@ class Gathers {
   void launch(int chunk);
   /// Makes the weights of a prepared and launched chunk whole.
   void bind(int chunk);
-  std::shared_ptr<Slot> hold(const ShardedWeight& weight, bool write);
-  static void unhold(Slot& slot, bool write);
+  std::shared_ptr<Gathered> hold(const ShardedWeight& weight, bool write);
+  static void unhold(Gathered& gathered, bool write);
 
   /// Brings the shares up to date with what was written to whole weights.
   void write_back();
@@ -81,8 +81,8 @@ class Gathers {
   BufferHome& home_;
   const ShardedWeights& model_;
   bool keep_gathered_;
-  std::vector<std::shared_ptr<Slot>> slots_;
-  /// The chunks that have a slot.
+  std::vector<std::shared_ptr<Gathered>> gathered_;
+  /// The chunks that have a buffer.
   std::vector<int> present_;
   std::array<ChunkOrder, 2> orders_;
   std::size_t ahead_;

@@ -25,7 +25,7 @@ std::string host_identity() {
 
 }  // namespace
 
-HostShare share_host(Group& group, std::int64_t freed_bytes) {
+HostAllowance divide_host(RankGroup& group, std::int64_t freed_bytes) {
   cpu_set_t cores;
   CPU_ZERO(&cores);
   if (sched_getaffinity(0, sizeof(cores), &cores) != 0) CPU_SET(0, &cores);
@@ -35,7 +35,7 @@ HostShare share_host(Group& group, std::int64_t freed_bytes) {
   const std::string own =
       text(identity, " ", first_core, " ", freed_bytes, " ", HostArena::unmapped_room_bytes());
 
-  HostShare share{.ranks_on_host = 0};
+  HostAllowance allowance{.ranks_on_host = 0};
   int ranks_on_cores = 0;
   std::int64_t all_freed_bytes = 0;
   std::int64_t room_bytes = INT64_MAX;
@@ -47,15 +47,16 @@ HostShare share_host(Group& group, std::int64_t freed_bytes) {
     std::istringstream(message) >> other_identity >> other_core >> other_freed_bytes >>
         other_room_bytes;
     if (other_identity != identity) continue;
-    ++share.ranks_on_host;
+    ++allowance.ranks_on_host;
     // A launcher that pins each rank to cores of its own has divided them already.
     if (other_core < CPU_SETSIZE && CPU_ISSET(other_core, &cores)) ++ranks_on_cores;
     all_freed_bytes += other_freed_bytes;
     room_bytes = std::min(room_bytes, other_room_bytes);
   }
-  share.host_limit_bytes = (room_bytes + all_freed_bytes) / std::max(share.ranks_on_host, 1);
-  share.threads = std::max(usable_core_count() / std::max(ranks_on_cores, 1), 1);
-  return share;
+  allowance.host_limit_bytes =
+      (room_bytes + all_freed_bytes) / std::max(allowance.ranks_on_host, 1);
+  allowance.threads = std::max(usable_core_count() / std::max(ranks_on_cores, 1), 1);
+  return allowance;
 }
 
 }  // namespace twinmem::detail

@@ -7,7 +7,7 @@
 namespace twinmem::detail {
 
 /// A rank's part of a machine on which other ranks run too.
-struct HostShare {
+struct HostAllowance {
   int ranks_on_host = 1;
   std::int64_t host_limit_bytes = 0;
   int threads = 1;
@@ -15,6 +15,6 @@ struct HostShare {
 
 /// Divides the machine's RAM and cores among its ranks, each of which would otherwise take all for
 /// its own. `freed_bytes` is RAM that this rank is about to give up. It is a collective.
-HostShare share_host(Group& group, std::int64_t freed_bytes);
+HostAllowance divide_host(RankGroup& group, std::int64_t freed_bytes);
 
 }  // namespace twinmem::detail

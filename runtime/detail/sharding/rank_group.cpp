@@ -33,7 +33,7 @@ at::Tensor summable(const at::Tensor& values) {
 
 }  // namespace
 
-struct Group::Link {
+struct RankGroup::Link {
   c10::intrusive_ptr<c10d::ProcessGroup> group;
   c10::intrusive_ptr<c10d::Store> store;
   c10::intrusive_ptr<c10d::Backend::Options> options;
@@ -47,7 +47,7 @@ std::string name_ranks(const std::vector<int>& ranks) {
   return text(ranks.size() == 1 ? "rank " : "ranks ", absl::StrJoin(ranks, ", "));
 }
 
-Group::Group(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device)
+RankGroup::RankGroup(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device)
     : link_(std::make_unique<Link>(Link{group})),
       rank_(group ? group->getRank() : 0),
       size_(group ? group->getSize() : 0) {
@@ -71,22 +71,22 @@ Group::Group(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device de
   prefix_ = text("twinmem/", name.item<std::int64_t>(), "/");
 }
 
-Group::~Group() = default;
+RankGroup::~RankGroup() = default;
 
-std::string Group::key(std::int64_t round, int rank) const {
+std::string RankGroup::key(std::int64_t round, int rank) const {
   return text(prefix_, round, "/", rank);
 }
 
-void Group::check_intact() const {
+void RankGroup::check_intact() const {
   if (failure_.empty()) return;
   fail<StateError>(failure_, ". The ranks are out of step: restart them from the last checkpoint");
 }
 
-void Group::give_up(const std::string& reason) {
+void RankGroup::give_up(const std::string& reason) {
   if (failure_.empty() && size_ > 1) failure_ = reason;
 }
 
-std::vector<std::string> Group::exchange(const std::string& message, const std::string& doing) {
+std::vector<std::string> RankGroup::exchange(const std::string& message, const std::string& doing) {
   check_intact();
   if (size_ == 1) return {message};
   c10d::Store& store = *link_->store;
@@ -126,7 +126,7 @@ std::vector<std::string> Group::exchange(const std::string& message, const std::
   return messages;
 }
 
-void Group::agree(const std::string& doing, const std::function<void()>& work) {
+void RankGroup::agree(const std::string& doing, const std::function<void()>& work) {
   std::exception_ptr own;
   std::string verdict = "+";
   try {
@@ -144,7 +144,7 @@ void Group::agree(const std::string& doing, const std::function<void()>& work) {
 }
 
 template <typename Start>
-Group::Wait Group::launch(const char* collective, Start start) {
+RankGroup::Wait RankGroup::launch(const char* collective, Start start) {
   check_intact();
   const auto guarded = [this, collective](const auto& call) {
     try {
@@ -164,7 +164,7 @@ Group::Wait Group::launch(const char* collective, Start start) {
   };
 }
 
-Group::Wait Group::all_gather(const at::Tensor& whole) {
+RankGroup::Wait RankGroup::all_gather(const at::Tensor& whole) {
   return launch("an all-gather", [&](c10d::ProcessGroup& group) {
     at::Tensor bytes = unowned(whole, at::kByte);
     at::Tensor own = bytes.view({size_, -1})[rank_];
@@ -172,7 +172,7 @@ Group::Wait Group::all_gather(const at::Tensor& whole) {
   });
 }
 
-Group::Wait Group::reduce_scatter(const at::Tensor& whole) {
+RankGroup::Wait RankGroup::reduce_scatter(const at::Tensor& whole) {
   return launch("a reduce-scatter", [&](c10d::ProcessGroup& group) {
     at::Tensor values = summable(whole);
     at::Tensor own = values.view({size_, -1})[rank_];
@@ -180,14 +180,14 @@ Group::Wait Group::reduce_scatter(const at::Tensor& whole) {
   });
 }
 
-Group::Wait Group::all_reduce(const at::Tensor& values) {
+RankGroup::Wait RankGroup::all_reduce(const at::Tensor& values) {
   return launch("an all-reduce", [&](c10d::ProcessGroup& group) {
     std::vector<at::Tensor> tensors{summable(values)};
     return group.allreduce(tensors);
   });
 }
 
-Group::Wait Group::broadcast(const at::Tensor& values, int root) {
+RankGroup::Wait RankGroup::broadcast(const at::Tensor& values, int root) {
   return launch("a broadcast", [&](c10d::ProcessGroup& group) {
     std::vector<at::Tensor> tensors{unowned(values, at::kByte)};
     c10d::BroadcastOptions options;

@@ -16,16 +16,16 @@ namespace twinmem::detail {
 
 /// A process group, as far as sharding needs it. After a failure of the transport the ranks are out
 /// of step for good, so every later call throws the same StateError at once.
-class Group {
+class RankGroup {
  public:
   /// Orders the compute stream after a collective. Call it once.
   using Wait = std::function<void()>;
 
   /// Is a collective itself.
-  Group(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device);
-  ~Group();
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
+  RankGroup(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device);
+  ~RankGroup();
+  RankGroup(const RankGroup&) = delete;
+  RankGroup& operator=(const RankGroup&) = delete;
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }

@@ -44,7 +44,7 @@ std::vector<Piece> pieces_of(Sharder& sharder, const ModelTensors& model,
 void save_shares(Sharder& sharder, RuntimeCore& core, const ModelTensors& model,
                  const std::vector<ShardedState>& state, const std::filesystem::path& folder) {
   const std::string doing = "saving a checkpoint";
-  Group& group = sharder.group();
+  RankGroup& group = sharder.group();
   std::optional<CheckpointWriter> writer;
   group.agree(doing, [&] {
     core.quiesce("save");

@@ -23,7 +23,7 @@ std::int64_t bytes_of_weights(const ModelTensors& model, bool only_on_host) {
   return bytes;
 }
 
-void check_same_model(Group& group, const ShardedWeights& weights, const ModelTensors& model) {
+void check_same_model(RankGroup& group, const ShardedWeights& weights, const ModelTensors& model) {
   std::string own = weights.describe();
   for (const auto& [name, tensor] : model.buffers) {
     own += text("the buffer ", name, " [", absl::StrJoin(tensor.sizes(), ", "), "] of ",
@@ -70,7 +70,7 @@ at::Tensor cut_share(const ShardedWeight& weight, const at::Tensor& values) {
   return values.storage().nbytes() > values.nbytes() ? share.clone() : share;
 }
 
-void adopt_first_ranks_buffers(Group& group, const ModelTensors& model) {
+void broadcast_buffers(RankGroup& group, const ModelTensors& model) {
   const OwnOps own;
   for (const auto& [name, buffer] : model.buffers) {
     if (buffer.numel() == 0) continue;
@@ -82,8 +82,8 @@ void adopt_first_ranks_buffers(Group& group, const ModelTensors& model) {
 
 }  // namespace
 
-Sharded shard_model(const ModelTensors& model, std::unique_ptr<Group> group, ManageOptions options,
-                    const Sharding& sharding) {
+Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
+                    ManageOptions options, const Sharding& sharding) {
   std::unique_ptr<ShardedWeights> weights;
   group->agree(kDoing, [&] {
     if (options.weights) {
@@ -98,7 +98,7 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<Group> group, Man
         std::make_unique<ShardedWeights>(model.weights, group->rank(), group->size(), chunk_bytes);
   });
   check_same_model(*group, *weights, model);
-  const HostShare host = share_host(*group, bytes_of_weights(model, true));
+  const HostAllowance host = divide_host(*group, bytes_of_weights(model, true));
   if (host.ranks_on_host > 1 && !options.host_limit) {
     options.host_limit = std::max<std::int64_t>(host.host_limit_bytes, 2);
   }
@@ -124,8 +124,8 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<Group> group, Man
     sharded.sharder = Sharder::create(sharded.local->core().shared_from_this(), std::move(group),
                                       std::move(weights), sharding.keep_gathered);
     if (sharded.sharder->group().size() > 1) {
-      sharded.sharder->adopt_first_rank(originals);
-      adopt_first_ranks_buffers(sharded.sharder->group(), model);
+      sharded.sharder->broadcast_weights(originals);
+      broadcast_buffers(sharded.sharder->group(), model);
     }
   } catch (const std::exception&) {
     if (sharded.sharder) {

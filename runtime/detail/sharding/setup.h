@@ -15,7 +15,7 @@ struct Sharded {
 
 /// Cuts the model into shares, and puts this rank's under a runtime. If it fails on any rank it
 /// throws on all, and the model is as it was.
-Sharded shard_model(const ModelTensors& model, std::unique_ptr<Group> group, ManageOptions options,
-                    const Sharding& sharding);
+Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
+                    ManageOptions options, const Sharding& sharding);
 
 }  // namespace twinmem::detail

@@ -63,7 +63,7 @@ class Sharder::Busy {
 };
 
 std::shared_ptr<Sharder> Sharder::create(std::shared_ptr<RuntimeCore> core,
-                                         std::unique_ptr<Group> group,
+                                         std::unique_ptr<RankGroup> group,
                                          std::unique_ptr<ShardedWeights> model,
                                          bool keep_gathered) {
   std::shared_ptr<Sharder> made(
@@ -75,7 +75,7 @@ std::shared_ptr<Sharder> Sharder::create(std::shared_ptr<RuntimeCore> core,
   return made;
 }
 
-Sharder::Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<Group> group,
+Sharder::Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<RankGroup> group,
                  std::unique_ptr<ShardedWeights> model, bool keep_gathered)
     : core_(std::move(core)),
       group_(std::move(group)),
@@ -140,13 +140,13 @@ std::shared_ptr<void> Sharder::gather(ShardedWeight& weight, Access access) {
     gathers_.bind(weight.chunk);
   }
   const bool write = access != Access::Read;
-  const auto slot = gathers_.hold(weight, write);
-  return {slot.get(), [slot, write, weak = weak_from_this()](void* /*slot*/) {
+  const auto gathered = gathers_.hold(weight, write);
+  return {gathered.get(), [gathered, write, weak = weak_from_this()](void* /*gathered*/) {
             if (in_forked_child()) return;
             const Lock lock;
-            Gathers::unhold(*slot, write);
+            Gathers::unhold(*gathered, write);
             const auto self = weak.lock();
-            if (self && self->busy_depth_ == 0 && slot->holds == 0) self->gathers_.trim();
+            if (self && self->busy_depth_ == 0 && gathered->holds == 0) self->gathers_.trim();
           }};
 }
 
@@ -415,7 +415,7 @@ at::Tensor Sharder::assemble(const ShardedWeight& weight, const at::Tensor& shar
   return whole;
 }
 
-void Sharder::adopt_first_rank(const std::vector<at::Tensor>& originals) {
+void Sharder::broadcast_weights(const std::vector<at::Tensor>& originals) {
   const Busy busy(*this);
   for (const Chunk& chunk : model_->chunks) {
     Buffer buffer(home_, chunk.name, TensorKind::Other, chunk.bytes);

@@ -22,7 +22,7 @@ class Sharder final : public PinHolder, public std::enable_shared_from_this<Shar
  public:
   /// The Parameters must hold their shares, managed by `core`. They are left whole.
   static std::shared_ptr<Sharder> create(std::shared_ptr<RuntimeCore> core,
-                                         std::unique_ptr<Group> group,
+                                         std::unique_ptr<RankGroup> group,
                                          std::unique_ptr<ShardedWeights> model, bool keep_gathered);
   ~Sharder() override;
 
@@ -48,9 +48,9 @@ class Sharder final : public PinHolder, public std::enable_shared_from_this<Shar
   /// All ranks' `share`s of a tensor shaped like `weight`, joined on the CPU. It is a collective.
   at::Tensor assemble(const ShardedWeight& weight, const at::Tensor& share);
   /// Gives every rank the weights of rank 0, whose whole values `originals` are.
-  void adopt_first_rank(const std::vector<at::Tensor>& originals);
+  void broadcast_weights(const std::vector<at::Tensor>& originals);
 
-  [[nodiscard]] Group& group() { return *group_; }
+  [[nodiscard]] RankGroup& group() { return *group_; }
   [[nodiscard]] ShardedWeights& model() { return *model_; }
   [[nodiscard]] BufferHome& home() { return home_; }
 
@@ -61,7 +61,7 @@ class Sharder final : public PinHolder, public std::enable_shared_from_this<Shar
   struct Post;
   class Busy;
 
-  Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<Group> group,
+  Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<RankGroup> group,
           std::unique_ptr<ShardedWeights> model, bool keep_gathered);
   void watch(ShardedWeight& weight);
   void follow_pass();
@@ -78,7 +78,7 @@ class Sharder final : public PinHolder, public std::enable_shared_from_this<Shar
   bool release_spare_pins() override;
 
   std::shared_ptr<RuntimeCore> core_;
-  std::unique_ptr<Group> group_;
+  std::unique_ptr<RankGroup> group_;
   std::unique_ptr<ShardedWeights> model_;
   BufferHome home_;
   Gathers gathers_;

@@ -38,9 +38,9 @@ class Call {
 
   void run(Stack& stack) const {
     if (info_.splits) {
-      const std::vector<std::size_t> ends = piece_ends(arguments(stack));
+      const std::vector<std::size_t> ends = batch_ends(arguments(stack));
       if (ends.size() > 1) {
-        run_in_pieces(stack, ends);
+        run_in_batches(stack, ends);
         return;
       }
     }
@@ -120,12 +120,12 @@ class Call {
     }
   }
 
-  /// Where to cut the lists so that each piece is a small part of the limit.
-  static std::vector<std::size_t> piece_ends(c10::ArrayRef<c10::IValue> values) {
+  /// Where to cut the lists so that each batch is a small part of the limit.
+  static std::vector<std::size_t> batch_ends(c10::ArrayRef<c10::IValue> values) {
     if (!values.front().isTensorList()) return {};
     const std::size_t count = values.front().toListRef().size();
     std::vector<std::size_t> ends;
-    std::int64_t piece_bytes = 0;
+    std::int64_t batch_bytes = 0;
     const Lock lock;
     for (std::size_t i = 0; i < count; ++i) {
       std::int64_t bytes = 0;
@@ -135,13 +135,13 @@ class Call {
         const Block* block = block_of(value.toListRef()[i].toTensor());
         if (block == nullptr || engine_of(*block).residency().entry(block->id()).pins > 0) continue;
         bytes += block->bytes();
-        most_bytes = std::min(most_bytes, piece_bytes_under(engine_of(*block).limits()));
+        most_bytes = std::min(most_bytes, batch_bytes_under(engine_of(*block).limits()));
       }
-      if (piece_bytes > 0 && piece_bytes + bytes > most_bytes) {
+      if (batch_bytes > 0 && batch_bytes + bytes > most_bytes) {
         ends.push_back(i);
-        piece_bytes = 0;
+        batch_bytes = 0;
       }
-      piece_bytes += bytes;
+      batch_bytes += bytes;
     }
     ends.push_back(count);
     return ends;
@@ -162,18 +162,18 @@ class Call {
     return value;
   }
 
-  void run_in_pieces(Stack& stack, const std::vector<std::size_t>& ends) const {
+  void run_in_batches(Stack& stack, const std::vector<std::size_t>& ends) const {
     const std::vector<c10::IValue> whole = torch::jit::pop(stack, info_.writes.size());
     Stack joined;
     std::size_t begin = 0;
     for (const std::size_t end : ends) {
-      Stack piece;
+      Stack batch;
       for (std::size_t i = 0; i < whole.size(); ++i) {
-        piece.push_back(slice(whole[i], i, ends.back(), begin, end));
+        batch.push_back(slice(whole[i], i, ends.back(), begin, end));
       }
-      run_whole(piece);
-      for (std::size_t i = 0; i < joined.size(); ++i) joined[i].toList().append(piece[i].toList());
-      if (begin == 0) joined = std::move(piece);
+      run_whole(batch);
+      for (std::size_t i = 0; i < joined.size(); ++i) joined[i].toList().append(batch[i].toList());
+      if (begin == 0) joined = std::move(batch);
       begin = end;
     }
     std::move(joined.begin(), joined.end(), std::back_inserter(stack));

@@ -13,7 +13,7 @@ void nvtxRangePop() {}
 
 namespace twinmem::detail {
 
-Range::Range(const char* name) {
+ProfilerRange::ProfilerRange(const char* name) {
   if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
     record_ = std::make_unique<at::RecordFunction>(std::move(*callbacks));
     record_->before(name);
@@ -21,7 +21,7 @@ Range::Range(const char* name) {
   nvtxRangePushA(name);
 }
 
-Range::~Range() {
+ProfilerRange::~ProfilerRange() {
   nvtxRangePop();
 }
 

@@ -10,12 +10,12 @@ namespace twinmem::detail {
 
 /// Marks a scope for `torch.profiler` and, in a build with CUDA, for NVTX. With no profiler running
 /// it costs a few nanoseconds. `name` must be a literal.
-class Range {
+class ProfilerRange {
  public:
-  explicit Range(const char* name);
-  ~Range();
-  Range(const Range&) = delete;
-  Range& operator=(const Range&) = delete;
+  explicit ProfilerRange(const char* name);
+  ~ProfilerRange();
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
 
  private:
   std::unique_ptr<at::RecordFunction> record_;

@@ -139,13 +139,13 @@ class CudaBackend final : public Backend {
   DeviceMemory allocate(std::int64_t bytes) override {
     const CUDAGuard guard(index_);
     try {
-      return adopt(caching::get()->allocate(bytes), bytes);
+      return track(caching::get()->allocate(bytes), bytes);
     } catch (const c10::OutOfMemoryError& error) {
       fail<OutOfMemoryError>(error.what_without_backtrace());
     }
   }
 
-  DeviceMemory adopt(c10::DataPtr data, std::int64_t bytes) override {
+  DeviceMemory track(c10::DataPtr data, std::int64_t bytes) override {
     return {std::move(data), bytes, stream(Stream::Compute)};
   }
 

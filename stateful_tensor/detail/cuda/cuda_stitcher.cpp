@@ -65,7 +65,7 @@ Survey survey(Stitcher::Allocator& allocator, const CUDAStream& stream) {
 struct Stitcher::Stitch {
   Stitcher* owner = nullptr;
   /// The holes, taken from PyTorch as ordinary allocations. Empty once freed.
-  std::vector<c10::DataPtr> pieces;
+  std::vector<c10::DataPtr> holes;
   std::int64_t excess_bytes = 0;
   std::optional<PageView> view;
   std::vector<CUDAStream> streams;
@@ -123,9 +123,9 @@ c10::DataPtr Stitcher::stitch(std::int64_t bytes, const std::vector<std::int64_t
   for (auto source = sources.begin(); source != sources.end() && missing > 0; ++source) {
     const std::int64_t enough = round_up(missing, page_bytes()) + page_bytes();
     const std::int64_t size = std::min(*source, enough);
-    c10::DataPtr piece = allocator_.allocate(size);
-    const std::vector<Page> found = whole_pages(piece.get(), size);
-    (found.empty() ? barren : made->pieces).push_back(std::move(piece));
+    c10::DataPtr hole = allocator_.allocate(size);
+    const std::vector<Page> found = whole_pages(hole.get(), size);
+    (found.empty() ? barren : made->holes).push_back(std::move(hole));
     if (!found.empty()) made->excess_bytes += size;
     for (const Page& page : found) {
       if (missing <= 0) break;
@@ -135,7 +135,7 @@ c10::DataPtr Stitcher::stitch(std::int64_t bytes, const std::vector<std::int64_t
   }
   if (missing > 0) return {};
   void* data = made->view.emplace(pages).data();
-  log(LogLevel::Debug, "stitched ", bytes, " bytes from ", made->pieces.size(), " holes, with ",
+  log(LogLevel::Debug, "stitched ", bytes, " bytes from ", made->holes.size(), " holes, with ",
       made->excess_bytes, " to spare");
   const std::scoped_lock lock(mutex_);
   stitches_.push_back(std::move(made));
@@ -143,13 +143,13 @@ c10::DataPtr Stitcher::stitch(std::int64_t bytes, const std::vector<std::int64_t
   return {data, stitches_.back().get(), &Stitcher::free, {c10::kCUDA, device_}};
 }
 
-/// The pieces can be used again at once, in the order of their stream. The view has to wait.
+/// The holes can be used again at once, in the order of their stream. The view has to wait.
 void Stitcher::free(void* stitch) {
   Stitch& freed = *static_cast<Stitch*>(stitch);
   Stitcher& owner = *freed.owner;
-  std::vector<c10::DataPtr> pieces;
+  std::vector<c10::DataPtr> holes;
   const std::scoped_lock lock(owner.mutex_);
-  pieces.swap(freed.pieces);
+  holes.swap(freed.holes);
   owner.excess_bytes_ -= freed.excess_bytes;
   ++owner.freed_count_;
 }
@@ -157,8 +157,8 @@ void Stitcher::free(void* stitch) {
 bool Stitcher::record_stream(const c10::DataPtr& data, CUDAStream stream) {
   if (data.get_deleter() != &Stitcher::free) return false;
   Stitch& stitch = *static_cast<Stitch*>(data.get_context());
-  for (const c10::DataPtr& piece : stitch.pieces) {
-    stitch.owner->allocator_.recordStream(piece, stream);
+  for (const c10::DataPtr& hole : stitch.holes) {
+    stitch.owner->allocator_.recordStream(hole, stream);
   }
   const std::scoped_lock lock(stitch.owner->mutex_);
   if (std::find(stitch.streams.begin(), stitch.streams.end(), stream) == stitch.streams.end()) {
@@ -176,7 +176,7 @@ bool Stitcher::contains(const void* data) {
 void Stitcher::copy_access() {
   const std::scoped_lock lock(mutex_);
   for (const auto& stitch : stitches_) {
-    if (!stitch->pieces.empty()) stitch->view->copy_access();
+    if (!stitch->holes.empty()) stitch->view->copy_access();
   }
 }
 
@@ -184,7 +184,7 @@ bool Stitcher::unmap_freed(bool wait) {
   if (freed_count_ == 0) return false;
   const std::scoped_lock lock(mutex_);
   const auto over = [wait](Stitch& stitch) {
-    if (!stitch.pieces.empty()) return false;
+    if (!stitch.holes.empty()) return false;
     while (stitch.ends.size() < stitch.streams.size()) {
       c10::cuda::CUDAEvent end;
       end.record(stitch.streams[stitch.ends.size()]);

@@ -24,13 +24,13 @@ struct Mark {
   std::atomic<bool> reached{false};
 };
 
-std::shared_ptr<Mark>& slot_of(Event event) {
+std::shared_ptr<Mark>& latest_mark(Event event) {
   return *static_cast<std::shared_ptr<Mark>*>(event);
 }
 
 const std::shared_ptr<Mark>& mark_of(Event event) {
-  if (!slot_of(event)) fail<DeviceError>("an event was used before it was recorded");
-  return slot_of(event);
+  if (!latest_mark(event)) fail<DeviceError>("an event was used before it was recorded");
+  return latest_mark(event);
 }
 
 }  // namespace
@@ -67,10 +67,10 @@ DeviceMemory EmulatedBackend::allocate(std::int64_t bytes) {
     fail<OutOfMemoryError>("an injected fault refused ", bytes, " bytes");
   c10::DataPtr data = pool_->allocate(bytes);
   std::memset(data.get(), kPoison, bytes);
-  return adopt(std::move(data), bytes);
+  return track(std::move(data), bytes);
 }
 
-DeviceMemory EmulatedBackend::adopt(c10::DataPtr data, std::int64_t bytes) {
+DeviceMemory EmulatedBackend::track(c10::DataPtr data, std::int64_t bytes) {
   // On a GPU, kernels that are still queued may be writing memory that the allocator hands out.
   races_.forget(data.get(), bytes);
   note_compute_access(data.get(), bytes, true);
@@ -107,13 +107,13 @@ Event EmulatedBackend::create_event(bool /*timed*/) {
 }
 
 void EmulatedBackend::destroy_event(Event event) noexcept {
-  delete &slot_of(event);
+  delete &latest_mark(event);
 }
 
 void EmulatedBackend::record(Event event, Stream stream) {
   auto mark = std::make_shared<Mark>();
   mark->clock = races_.now(stream);
-  slot_of(event) = mark;
+  latest_mark(event) = mark;
   run(stream, [mark] {
     mark->time = Time::now();
     mark->reached = true;

@@ -39,7 +39,7 @@ class EmulatedBackend final : public Backend {
   [[nodiscard]] bool owns(const c10::DataPtr& data) const override;
   [[nodiscard]] c10::Allocator* allocator() const override;
   DeviceMemory allocate(std::int64_t bytes) override;
-  DeviceMemory adopt(c10::DataPtr data, std::int64_t bytes) override;
+  DeviceMemory track(c10::DataPtr data, std::int64_t bytes) override;
   void release(DeviceMemory memory) override;
   std::shared_ptr<void> enter() override { return pool_->enter(); }
 

@@ -60,11 +60,11 @@ struct Training {
 };
 
 /// A machine on which the link and the CPU work side by side for as long as the longer needs.
-detail::ShareSearch search_on(double link_seconds, double measured_cpu_seconds,
-                              double true_cpu_seconds) {
+detail::CpuShareSearch search_on(double link_seconds, double measured_cpu_seconds,
+                                 double true_cpu_seconds) {
   constexpr double kForward = 0.1;
   constexpr double kBackward = 0.3;
-  detail::ShareSearch search;
+  detail::CpuShareSearch search;
   for (int trial = 0; trial < 6 && !search.finished(); ++trial) {
     const double updates = std::max(
         {kForward, link_seconds * (1 - search.share()), true_cpu_seconds * search.share()});
@@ -160,7 +160,7 @@ TEST_CASE("the search for the CPU's share ends near the balance of the link and 
 }
 
 TEST_CASE("the search leaves out the shares that could gain under 3% of a step") {
-  detail::ShareSearch search;
+  detail::CpuShareSearch search;
   search.record({1.92, 0.573, 0.059, 1.245, 1.53});
   CHECK(search.share() == Approx(0.059 / 1.245));
   search.record({1.93, 0.58, 0.07, 1.245, 1.53});

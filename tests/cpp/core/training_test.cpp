@@ -64,20 +64,20 @@ TEST_CASE("a steady iteration never holds the launching thread") {
   CHECK(training.device.state()->streams().synchronizations() == before);
 }
 
-TEST_CASE("small tensors move in chunks, and keep storages of their own") {
+TEST_CASE("small tensors move in packs, and keep storages of their own") {
   Training training(12);
   training.train(3);
   const auto trace = training.runtime.trace();
   std::int64_t small_uses = 0;
-  std::int64_t chunk_uses = 0;
+  std::int64_t pack_uses = 0;
   for (const TensorUse& use : trace->uses) {
     const auto& tensor = trace->tensors[use.id];
     if (tensor.kind != TensorKind::Weight) continue;
     small_uses += tensor.bytes == Network::kWidth * 4 ? 1 : 0;
-    chunk_uses += contains(tensor.name, " more") ? 1 : 0;
+    pack_uses += contains(tensor.name, " more") ? 1 : 0;
   }
   CHECK(small_uses == 0);
-  CHECK(chunk_uses > 0);
+  CHECK(pack_uses > 0);
   for (const auto& [name, weight] : training.network.model.weights) {
     CHECK(weight.storage().nbytes() == weight.nbytes());
     CHECK(reinterpret_cast<std::uintptr_t>(weight.storage().data()) % 64 == 0);
