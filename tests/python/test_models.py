@@ -1,6 +1,5 @@
 """Unmodified models train bit for bit as in plain PyTorch, with half of their weights evicted."""
 
-import os
 import warnings
 
 import pytest
@@ -100,7 +99,7 @@ TRANSFORMERS = {
     "GptOssForCausalLM": (text, EXPERTS | {"num_local_experts": 4, "num_hidden_layers": 3}),
     "MambaForCausalLM": (text, RECURRENT | {"state_size": 4}),
     "RwkvForCausalLM": (text, RECURRENT | {"context_length": 16}),
-    "ViTForImageClassification": (images, VISION),
+    "ViTForImageClassification": (images, VISION | {"patch_size": 4}),
     "ConvNextForImageClassification": (
         images,
         {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [2, 2]},
@@ -186,7 +185,9 @@ def test_torchvision(device, name):
     def loss_of(model):
         return model(pixels(32).to(TORCH_DEVICE)).logsumexp(-1).mean()
 
-    assert_trains_like_plain(device, build, loss_of)
+    # In these two, one weight with its gradient is more than half of the model.
+    limit = "least" if name in ("mobilenet", "shufflenet") else "half"
+    assert_trains_like_plain(device, build, loss_of, limit)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
@@ -241,22 +242,34 @@ def test_checkpointing_and_autocast(device, reentrant, dtype):
     assert rt.last_iteration.steady
 
 
+class Residual(nn.Module):
+    """Dynamo passes over a block that is only PyTorch's own modules, and would compile nothing."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, inputs):
+        return inputs + self.block(inputs)
+
+
 @pytest.mark.parametrize("wrap", [False, True], ids=["in place", "wrapped"])
 def test_compiled_blocks(device, wrap):
-    # Inductor's CPU kernels take a C++ compiler half a minute.
-    backend = os.environ.get("TWINMEM_TEST_COMPILER", "inductor" if ON_GPU else "aot_eager")
-
     def build():
-        model = mlp(6)
+        model = nn.Sequential(*map(Residual, mlp(6)))
         for index, block in enumerate(model):
             if wrap:
-                model[index] = torch.compile(block, backend=backend)
+                model[index] = torch.compile(block)
             else:
-                block.compile(backend=backend)
+                block.compile()
         return model
 
     torch.compiler.reset()
-    assert_trains_like_plain(device, build, mlp_loss)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert_trains_like_plain(device, build, mlp_loss, count=3)
+    # Each of the 6 blocks, forward and backward, in 3 steps of a plain and of a managed run.
+    inductor_calls = sum("Call CompiledFxGraph" in event.name for event in profile.events())
+    assert inductor_calls == 6 * 2 * 3 * (4 if ON_GPU else 2)
 
 
 def test_a_triton_kernel(device, monkeypatch):

@@ -84,8 +84,10 @@ def test_an_optimizer_with_a_closure(device):
         return [optimizer.step(closure) for _ in range(2)]
 
     assert_like_plain(device, run, optimizer=sgd)
+    # It joins all gradients in one op.
+    limit = weight_bytes(mlp())
     assert_like_plain(
-        device, run, optimizer=lambda m: torch.optim.LBFGS(m.parameters(), max_iter=3)
+        device, run, limit, optimizer=lambda m: torch.optim.LBFGS(m.parameters(), max_iter=3)
     )
 
 

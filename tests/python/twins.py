@@ -50,12 +50,19 @@ def plain_outcome(run, build=mlp, optimizer=adamw):
     return outcome(run, model, optimizer(model), NoRuntime())
 
 
+def largest_op_bytes(model):
+    """The most that one op may need: a weight, its gradient, three moments and the buffers."""
+    largest = max(weight.nbytes for weight in model.parameters())
+    return 5 * largest + sum(buffer.nbytes for buffer in model.buffers())
+
+
 def assert_like_plain(device, run, limit="half", build=mlp, optimizer=adamw, **options):
     """`run(model, optimizer, runtime)` must leave the same bits as in plain PyTorch.
 
-    "half" is half of the weights. "least" is the lowest limit that works, which is found by doing
-    what each refusal says. "deferred" is half too, with twinmem's AdamW in place of `adamw` or
-    `sgd`. Returns the closed runtime.
+    "half" is half of the weights, and "deferred" is the same with twinmem's AdamW in place of
+    `adamw` or `sgd`. A number is that many bytes. Under these, running out of memory fails the
+    test. "least" is the lowest limit that works: it is found by doing what each refusal says, and
+    must stay within `largest_op_bytes`. Returns the closed runtime.
     """
     if limit == "deferred":
         limit, optimizer = "half", deferred_adamw if optimizer in (adamw, sgd) else optimizer
@@ -63,14 +70,17 @@ def assert_like_plain(device, run, limit="half", build=mlp, optimizer=adamw, **o
     most = None
     while True:
         model = build()
-        most = most or {"all": None, "half": weight_bytes(model) // 2, "least": 2}[limit]
+        named = {"all": None, "half": weight_bytes(model) // 2, "least": 2}
+        most, bound = most or named.get(limit, limit), largest_op_bytes(model)
         stepper = optimizer(model)
         try:
             with twinmem.manage(model, stepper, device, model_data_limit=most, **options) as rt:
                 assert_same_bits(outcome(run, model, stepper, rt), expected)
         except twinmem.OutOfMemoryError as refusal:
+            if limit != "least":
+                raise
             needed = int(re.search(r"at least (\d+) bytes", str(refusal))[1])
-            if needed <= most:
+            if not most < needed <= bound:
                 raise
             most = needed
             continue
