@@ -17,8 +17,9 @@ build=${BUILD:-build/release/tests}
 python=${PYTHON:-.venv/bin/python}
 export TWINMEM_TEST_DEVICE=${TWINMEM_TEST_DEVICE:-cuda} OMP_NUM_THREADS=1
 read -ra selection <<<"${TESTS:-tests/python}"
-sanitized=(tests/python/test_{scenarios,habits,models,trainers,loading,checkpoints,recovery}.py
-  tests/python/test_{other_optimizers,adam_deferred,adam_state,flat_buffers,fragmentation,refusals}.py)
+sanitized=(tests/python/runtime/test_{scenarios,habits,models,recovery,refusals}.py
+  tests/python/runtime/test_{flat_buffers,fragmentation}.py tests/python/integrations/test_trainers.py
+  tests/python/optim/test_{other_optimizers,adam_deferred,adam_state}.py tests/python/checkpoint)
 [ -z "${TESTS:-}" ] || sanitized=("${selection[@]}")
 pytest=("$python" -m pytest -q --tb=short -m "not download" -n "${JOBS:-8}" --dist worksteal)
 # With the sanitizer's backtraces on, tensors outlive their use, and tests of freeing fail.

@@ -3,17 +3,7 @@
 from twinmem import _torch_check  # noqa: F401
 
 # isort: split
-from twinmem import (
-    _parameter_tracer,
-    _placement,
-    _plan,
-    _report,
-    _runtime,
-    _sharding,
-    _traces,
-    optim,
-    policies,
-)
+from twinmem import _placement, _traces, optim, policies
 from twinmem._core import (
     Device,
     IterationStats,
@@ -42,14 +32,20 @@ from twinmem._errors import (
     StateError,
 )
 from twinmem._kinds import TensorKind
-from twinmem._parameter_tracer import *  # noqa: F403
 from twinmem._placement import *  # noqa: F403
-from twinmem._plan import *  # noqa: F403
-from twinmem._report import *  # noqa: F403
-from twinmem._runtime import *  # noqa: F403
-from twinmem._sharding import *  # noqa: F403
+from twinmem._report.report import Report, report
+from twinmem._runtime.runtime import Runtime, manage
+from twinmem._sharding.runtime import (
+    RankStats,
+    ShardedParam,
+    ShardedRuntime,
+    ShardedTensor,
+    Sharding,
+)
+from twinmem._tools.parameter_tracer import OpHook, ParameterTracer, TracedOp, TrainingPhase
+from twinmem._tools.plan import Plan, plan
 from twinmem._traces import *  # noqa: F403
-from twinmem._trainer import managed_trainer
+from twinmem.integrations.trainer import managed_trainer
 
 __version__ = "0.1.0"
 
@@ -62,30 +58,40 @@ __all__ = [
     "IterationStats",
     "Ledger",
     "MemoryStats",
+    "OpHook",
     "OutOfMemoryError",
+    "ParameterTracer",
+    "Plan",
     "PolicyError",
+    "RankStats",
+    "Report",
+    "Runtime",
     "SamplingMemoryMonitor",
+    "ShardedParam",
+    "ShardedRuntime",
+    "ShardedTensor",
+    "Sharding",
     "StateError",
     "StatefulTensor",
     "StatefulTensorManager",
     "SyncMemoryMonitor",
     "TensorKind",
     "TensorState",
+    "TracedOp",
+    "TrainingPhase",
     "alloc_storage",
     "format_bytes",
     "free_storage",
+    "manage",
     "managed_trainer",
     "memory_usage",
     "move_inline",
     "move_to_cpu",
     "optim",
+    "plan",
     "policies",
+    "report",
     "tensor_move",
 ]
-__all__ += _parameter_tracer.__all__
 __all__ += _placement.__all__
-__all__ += _plan.__all__
-__all__ += _report.__all__
-__all__ += _runtime.__all__
-__all__ += _sharding.__all__
 __all__ += _traces.__all__

@@ -12,9 +12,9 @@ import sys
 from collections.abc import Sequence
 
 import twinmem
-from twinmem import _doctor, _plan_command, _replay_command, _report_command
+from twinmem._tools import doctor, plan_command, replay_command, report_command
 
-_COMMANDS = (_doctor, _plan_command, _replay_command, _report_command)
+_COMMANDS = (doctor, plan_command, replay_command, report_command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

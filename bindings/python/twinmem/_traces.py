@@ -12,7 +12,7 @@ from twinmem._errors import InvalidArgumentError, StateError
 from twinmem._placement import PolicyLike, policy_names
 
 if TYPE_CHECKING:
-    from twinmem._report import Report
+    from twinmem._report.report import Report
 
 __all__ = ["ReplayResult", "Timeline", "Trace", "TraceBuilder", "lower_bound_bytes", "replay"]
 
@@ -50,7 +50,7 @@ class TraceMethods:
             policy: What to replay. By default a new policy of the name that the runtime's has, or
                 "auto" if that name is not registered. Do not pass an object that is in use.
         """
-        from twinmem._report import Report
+        from twinmem._report.report import Report
 
         trace, name = self.trace, self._core.policy_name
         if trace is None:

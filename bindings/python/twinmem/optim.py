@@ -12,9 +12,9 @@ import torch
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from twinmem import _core
-from twinmem._adam_state import CORE_KEYS, AdamState, plain
 from twinmem._errors import InvalidArgumentError
-from twinmem._runtime import runtime_of
+from twinmem._optim.state import CORE_KEYS, AdamState, plain
+from twinmem._runtime.runtime import runtime_of
 
 __all__ = ["Adam", "AdamW"]
 

@@ -1,0 +1,1 @@
+"""What goes into a checkpoint, and how files fill a model."""

@@ -1,0 +1,130 @@
+"""The names of a model's tensors in a checkpoint, and which of their elements a rank holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import nn
+
+from twinmem import _core
+from twinmem._checkpoint.stored_layout import StoredLayout
+from twinmem._errors import InvalidArgumentError
+
+MODEL = "model"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """A tensor's elements from `begin` on are `owner.view(-1)[span]`; with no span, `owner`."""
+
+    names: tuple[str, ...]
+    owner: torch.Tensor
+    shape: tuple[int, ...]
+    begin: int = 0
+    span: slice | None = None
+    # In place of a span, a view on the meta device whose strides and offset cut the owner.
+    window: torch.Tensor | None = None
+
+    def piece(self, section: str, suffix: str = "", of: torch.Tensor | None = None) -> _core.Piece:
+        """The same elements of `of`, which has the owner's shape. A suffix drops the tied names."""
+        values = self.owner if of is None else of
+        if self.span is not None:
+            values = values.detach().view(-1)[self.span]
+        elif (window := self.window) is not None:
+            if not values.is_contiguous():
+                raise InvalidArgumentError(
+                    f"{self.names[0]} is a part of a weight that is not contiguous"
+                )
+            offset = int(values.storage_offset() + window.storage_offset())
+            values = values.detach().as_strided(window.shape, window.stride(), offset)
+        names = [self.names[0] + suffix] if suffix else list(self.names)
+        return _core.Piece(section, names, values, self.shape, self.begin)
+
+    def is_written_by(self, rank: int) -> bool:
+        if self.span is None or 0 in self.shape:
+            return rank == 0
+        return len(range(self.owner.numel())[self.span]) > 0
+
+
+def saved_name(module_name: str, key: str) -> str:
+    """A name is the same whether or not `torch.compile` or checkpointing has wrapped a module."""
+    wrappers = ("", "_orig_mod", "_checkpoint_wrapped_module")
+    return ".".join([*(word for word in module_name.split(".") if word not in wrappers), key])
+
+
+def model_parts(model: nn.Module) -> list[Part]:
+    """The weights and the persistent buffers."""
+    found: dict[int, tuple[torch.Tensor, list[str]]] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        skipped = module._non_persistent_buffers_set
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and key not in skipped:
+                found.setdefault(id(tensor), (tensor, []))[1].append(saved_name(prefix, key))
+    return [Part(tuple(names), tensor, tuple(tensor.shape)) for tensor, names in found.values()]
+
+
+def some_of(names: Iterable[str]) -> str:
+    listed = list(names)
+    return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "")
+
+
+def match(
+    model: nn.Module,
+    parts: list[Part],
+    reader: _core.CheckpointReader,
+    path: object,
+    new_allowed: bool = False,
+) -> tuple[list[Part], list[Part]]:
+    """The parts that are stored, under their stored names, and those that are not."""
+    stored = reader.types(MODEL).keys()
+    if not reader.is_checkpoint:
+        parts = _as_stored(model, parts, stored)
+    found = [part for part in parts if any(name in stored for name in part.names)]
+    # Different Parameters can be one memory, of which savers keep one name.
+    filled = {_memory(part.owner) for part in found if part.span is None} | set(found)
+    missing = [part for part in parts if not {part, _memory(part.owner)} & filled]
+    unused = sorted(stored - {name for part in parts for name in part.names})
+    if unused and (new_allowed or not missing):
+        message = f"{path} has tensors that the model lacks: {some_of(unused)}"
+        if missing:
+            message += f". These start anew: {some_of(part.names[0] for part in missing)}"
+        if reader.is_checkpoint and not missing:
+            raise InvalidArgumentError(f"{message}. Build the model as it was when it was saved")
+        warnings.warn(message, stacklevel=4)
+    return found, missing
+
+
+def _memory(tensor: torch.Tensor) -> object:
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _as_stored(model: nn.Module, parts: list[Part], stored: Collection[str]) -> list[Part]:
+    """The parts as another program's files have them."""
+    tensors = {
+        name: torch.empty(part.shape, dtype=part.owner.dtype, device="meta")
+        for part in parts
+        for name in part.names
+    }
+    layout = StoredLayout(model, tensors, stored)
+    result = []
+    for part in parts:
+        keys = layout.keys(part.names)
+        cut = {} if keys else layout.views(part.names)
+        if all(view.shape == part.shape and view.is_contiguous() for view in cut.values()):
+            # A name that the files use for another tensor must not pass for this one.
+            names = keys or cut or [f"{n} (renamed)" if n in stored else n for n in part.names]
+            result.append(dataclasses.replace(part, names=tuple(names)))
+        elif part.span is not None:
+            raise InvalidArgumentError(
+                f"the files cut {part.names[0]} otherwise than the model, so no share of it can be "
+                "streamed. Load the model on the CPU with from_pretrained before manage()"
+            )
+        else:
+            result += [
+                Part((key,), part.owner, tuple(view.shape), window=view)
+                for key, view in cut.items()
+            ]
+    return result

@@ -1,0 +1,1 @@
+"""How optimizers join a runtime, and the base of twinmem's own."""

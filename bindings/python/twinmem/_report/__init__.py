@@ -1,0 +1,1 @@
+"""The report on a trace: its diagnosis, its summary and its page."""

@@ -1,0 +1,1 @@
+"""The runtime, and the hooks that it puts on a model."""

@@ -1,0 +1,1 @@
+"""Sharded training over `torch.distributed`."""

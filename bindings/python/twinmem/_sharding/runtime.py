@@ -1,0 +1,276 @@
+"""Sharded training over `torch.distributed`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from twinmem import _core
+from twinmem._checkpoint.parts import Part
+from twinmem._core import RankStats, ShardedParam, ShardedTensor
+from twinmem._errors import InvalidArgumentError, StateError
+from twinmem._optim.managed import check_optimizer, unwrapped
+from twinmem._runtime.runtime import Runtime, Size
+from twinmem._runtime.units import _Hook, tensors_to_use
+from twinmem._sharding.step import ShardedStep, check_elementwise
+from twinmem._traces import PathLike
+
+__all__ = ["RankStats", "ShardedParam", "ShardedRuntime", "ShardedTensor", "Sharding"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sharding:
+    """Options for `manage(..., process_group=...)`. All ranks must give the same `chunk_size`.
+
+    Attributes:
+        keep_gathered: Keep weights whole from their first use until the step, as ZeRO-2 does.
+        chunk_size: How much is gathered or reduced at once: a size, or a fraction of the weights.
+            By default, the size that wastes least.
+    """
+
+    keep_gathered: bool = False
+    chunk_size: Size | None = None
+
+
+class ShardedRuntime(Runtime):
+    """Holds this rank's share of the model data. Get one from `manage(..., process_group=...)`.
+
+    All ranks must call what is marked as collective, `backward()` and `step()` in the same order.
+    """
+
+    def __init__(
+        self, sharded: _core.ShardedRuntime, model: nn.Module, group: dist.ProcessGroup
+    ) -> None:
+        self._sharded = sharded
+        self._checkpoint_group = group
+        self._sum_over_ranks = sharded.sum_over_ranks
+        # An optimizer keeps its own alive, so that one which was replaced can go.
+        self._installed: list[weakref.ref[ShardedStep]] = []
+        self._shapes: dict[torch.Tensor, tuple[int, ...]] = {
+            weight: tuple(weight.shape) for weight in model.parameters()
+        }
+        super().__init__(sharded.local, model)
+        self._forward_hook = model.register_forward_hook(_Hook(self._end_forward))
+
+    @property
+    def _sharded_steps(self) -> list[ShardedStep]:
+        return [step for reference in self._installed if (step := reference())]
+
+    def _end_forward(self, *_: object) -> None:
+        weights = list(self._model.named_parameters())
+        _check_no_gradient_hooks(weights)
+        for name, weight in weights:
+            trained = isinstance(weight, nn.Parameter) and weight.requires_grad
+            if trained and weight not in self._shapes:
+                raise StateError(
+                    f"{name} joined the model after it was sharded, so the ranks would not agree "
+                    "on its gradient. Add adapters before manage(), and load without assign=True"
+                )
+        self._sharded.end_forward()
+
+    def manage_optimizer(self, optimizer: Optimizer) -> None:
+        """Has the optimizer step this rank's shares. It must update each element on its own."""
+        check_optimizer(optimizer)
+        given, optimizer = optimizer, unwrapped(optimizer)
+        if any(step.optimizer is optimizer for step in self._sharded_steps):
+            return
+        check_elementwise(optimizer)
+        step = ShardedStep(self._sharded, optimizer)
+        step.check_weights()
+        undo = step.cut_state()
+        try:
+            with self._sharded.local_shares():
+                super().manage_optimizer(given)
+        except BaseException:
+            undo()
+            raise
+        step.install()
+        self._installed.append(weakref.ref(step))
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside add their gradients up on each rank. The next one reduces them."""
+        with self._sharded.no_sync():
+            yield
+
+    @contextlib.contextmanager
+    def local_shares(self) -> Iterator[None]:
+        """Inside, each weight is a flat share, as `.grad` is, and ops on both are local."""
+        with self._sharded.local_shares():
+            yield
+
+    @contextlib.contextmanager
+    def use(
+        self, tensors: torch.Tensor | nn.Module | Iterable[torch.Tensor], write: bool = False
+    ) -> Iterator[None]:
+        """Keeps tensors whole and on the device. With `write` it is collective."""
+        with self._sharded.use(tensors_to_use(tensors), write):
+            yield
+
+    def barrier(self) -> None:
+        """Collective. While a rank waits here, the others can run the model without it."""
+        self._sharded.barrier("waiting in barrier()")
+
+    def share_range(self, weight: torch.Tensor) -> range:
+        """The elements of `weight`, in row-major order, that this rank owns."""
+        owned = self._sharded.share_range(weight)
+        if owned is None:
+            raise InvalidArgumentError("the tensor is not a weight of this runtime")
+        return range(*owned)
+
+    def whole_gradient(self, weight: torch.Tensor) -> torch.Tensor | None:
+        """Collective. A copy on the CPU of the mean gradient of `weight`, in its shape."""
+        return None if weight.grad is None else self._sharded.assemble(weight, weight.grad)
+
+    def whole_state_dict(self, rank: int | None = 0) -> dict[str, Any]:
+        """Collective. A copy of `model.state_dict()` on the CPU, for `rank` or with None for all.
+
+        The other ranks get an empty dict. Tied weights stay tied.
+        """
+        if rank is not None and not 0 <= rank < self.ranks:
+            raise InvalidArgumentError(f"there is no rank {rank} of {self.ranks}")
+        whole: dict[str, Any] = {}
+        if rank in (None, self.rank):
+            copies: dict[int, torch.Tensor] = {}
+            live = self._model.state_dict(keep_vars=True)
+            for name, value in live.items():
+                if torch.is_tensor(value) and id(value) not in copies:
+                    copies[id(value)] = value.detach().to("cpu", copy=True)
+                whole[name] = copies.get(id(value), value)
+        self._sharded.barrier("copying the whole state dict")
+        return whole
+
+    def save(self, folder: PathLike, extra: Any = None) -> None:
+        """Collective. Each rank writes its shares, into a folder that all of them see."""
+        self._sharded.barrier("saving a checkpoint")
+        with self._sharded.local_shares():
+            super().save(folder, extra)
+
+    def load(self, path: PathLike, optimizers: bool = True) -> Any:
+        """Collective. Each rank reads its shares of a checkpoint of any number of ranks."""
+        self._sharded.barrier("loading a checkpoint")
+        with self._sharded.local_shares():
+            return super().load(path, optimizers)
+
+    def _checkpoint_parts(self) -> list[Part]:
+        parts = []
+        for part in super()._checkpoint_parts():
+            if (owned := self._sharded.share_range(part.owner)) is not None:
+                shape, span = self._shapes[part.owner], slice(0, owned[1] - owned[0])
+                part = dataclasses.replace(part, shape=shape, begin=owned[0], span=span)
+            parts.append(part)
+        return parts
+
+    def rank_stats(self, totals: bool = False) -> RankStats:
+        """This rank's figures for the last iteration, or with `totals` for all."""
+        return self._sharded.rank_stats(totals)
+
+    def stats_by_rank(self, totals: bool = False) -> list[RankStats]:
+        """Collective. Every rank's figures."""
+        return self._sharded.stats_by_rank(totals)
+
+    def summed_stats(self, totals: bool = False) -> RankStats:
+        """Collective. The sum of every rank's figures."""
+        return sum(self.stats_by_rank(totals), RankStats())
+
+    @property
+    def rank(self) -> int:
+        return self._sharded.rank
+
+    @property
+    def ranks(self) -> int:
+        return self._sharded.ranks
+
+    @property
+    def ranks_on_host(self) -> int:
+        """How many ranks share this machine's RAM and cores."""
+        return self._sharded.ranks_on_host
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self._sharded.chunk_bytes
+
+    def close(self, gather: bool = True) -> None:
+        """Collective. Gives every rank a plain, whole model and optimizer.
+
+        Without `gather` it involves no other rank, and leaves each tensor as a flat share.
+        """
+        if self.closed:
+            return
+        states = []
+        if gather:
+            self._sharded.barrier("closing the runtime")
+            with self._sharded.local_shares():
+                states = [(step, step.whole_state()) for step in self._sharded_steps]
+        self._sharded.close(gather)
+        self._forward_hook.remove()
+        for step in reversed(self._sharded_steps):
+            step.remove()
+        self._installed.clear()
+        for step, whole in states:
+            step.replace_state(whole)
+        super().close()
+
+    def __enter__(self) -> ShardedRuntime:
+        return self
+
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        # Closing is collective, and the other ranks may not have failed.
+        if kind is None:
+            self.close()
+
+
+def _check_no_gradient_hooks(weights: list[tuple[str, nn.Parameter]]) -> None:
+    for name, weight in weights:
+        if weight._post_accumulate_grad_hooks:
+            raise StateError(
+                f"{name} has a post-accumulate-grad hook, which would never run: a sharded "
+                "gradient reaches .grad only once the ranks have reduced it. Remove the hook"
+            )
+
+
+def manage_sharded(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    process_group: dist.ProcessGroup,
+    *,
+    sharding: Sharding | None,
+    **options: Any,
+) -> ShardedRuntime:
+    """What `manage` does with a process group."""
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise InvalidArgumentError(
+            "process_group must be a ProcessGroup that this process is in, such as "
+            f"torch.distributed.group.WORLD, not {process_group!r}"
+        )
+    if not isinstance(sharding, Sharding | None):
+        raise InvalidArgumentError(f"expected a twinmem.Sharding, not {type(sharding).__name__}")
+    if optimizer is not None:
+        check_elementwise(unwrapped(optimizer))
+    weights, buffers = list(model.named_parameters()), list(model.named_buffers())
+    _check_no_gradient_hooks(weights)
+    chosen = dataclasses.asdict(sharding or Sharding())
+    sharded = _core.ShardedRuntime(weights, buffers, process_group, **options, **chosen)
+    runtime = ShardedRuntime(sharded, model, process_group)
+    failure: BaseException | None = None
+    try:
+        if optimizer is not None:
+            runtime.manage_optimizer(optimizer)
+    except Exception as error:
+        failure = error
+    try:
+        sharded.barrier("taking the optimizer" if failure is None else f"failing ({failure})")
+    except StateError as error:
+        failure = failure or error
+    if failure is not None:
+        runtime.close()
+        raise failure
+    return runtime

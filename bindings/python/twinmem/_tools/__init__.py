@@ -1,0 +1,1 @@
+"""The commands, `plan` and the parameter tracer."""

@@ -1,0 +1,136 @@
+"""Builds a Hugging Face model on the meta device from its config alone, and gives it a dry run."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from twinmem._errors import Error, InvalidArgumentError
+from twinmem._tools.dry_run import DryRun, Gpu, Stretch
+
+_MOST_CONFIG_BYTES = 16 << 20
+# transformers makes no mask for an attention that it does not know, as it makes none for a fused
+# one.
+_ATTENTION = "twinmem_dry_run"
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise Error("planning needs transformers. Run: pip install transformers") from None
+    return transformers
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300]
+
+
+def _read_config(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_CONFIG_BYTES + 1)
+        if len(content) > _MOST_CONFIG_BYTES:
+            raise ValueError("it is too large for a config. Give config.json or its folder")
+        # From bytes, json finds the encoding and skips a byte-order mark.
+        fields = json.loads(content)
+        if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
+            raise ValueError('it has no "model_type"')
+        if fields["model_type"] not in _transformers().CONFIG_MAPPING:
+            raise ValueError(f"this transformers has no model of type {fields['model_type']!r}")
+        return _transformers().CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    except Error:
+        raise
+    except Exception as error:
+        cause = error.strerror if isinstance(error, OSError) else " ".join(str(error).split())[:300]
+        raise InvalidArgumentError(f"cannot read the config {path}: {cause}") from None
+
+
+def load_config(model: str | os.PathLike[str]) -> Any:
+    """From a file, a folder with a config.json, or a name on the hub. It runs no remote code."""
+    name = os.fspath(model)
+    path = Path(name).expanduser()
+    if os.path.isdir(path):
+        return _read_config(path / "config.json")
+    if os.path.exists(path) or name.endswith(".json") or name.startswith((".", "/", "~")):
+        return _read_config(path)
+    transformers = _transformers()
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"{name} is no file or folder, and its config could not be fetched from the hub. "
+            f"{_first_line(error)}"
+        ) from None
+
+
+def _model_class(config: Any) -> Any:
+    transformers = _transformers()
+    tasks = ["CausalLM", "MaskedLM", "ImageTextToText"]
+    if config.is_encoder_decoder:
+        tasks = ["Seq2SeqLM"]
+    elif any("MaskedLM" in name for name in config.architectures or ()):
+        tasks.reverse()
+    for task in tasks:
+        auto = getattr(transformers, f"AutoModelFor{task}")
+        if type(config) in auto._model_mapping:
+            return auto
+    raise InvalidArgumentError(
+        f"a {config.model_type} model takes no tokens, so it cannot be planned from its config. "
+        "Save a trace of a short run, and use `twinmem report` on that"
+    )
+
+
+def dry_run(
+    config: Any, batch: int, length: int, checkpointing: bool, gpu: Gpu
+) -> tuple[nn.Module, list[Stretch]]:
+    """One training pass in bf16, on `batch` sequences of `length` tokens."""
+    transformers = _transformers()
+    auto = _model_class(config)
+
+    def attention(module: Any, query: Any, key: Any, value: Any, *_: Any, **more: Any) -> Any:
+        causal = getattr(module, "is_causal", True)
+        return run.attention(query, key, value, more.get("position_bias"), causal), None
+
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    transformers.AttentionInterface.register(_ATTENTION, attention)
+    try:
+        with torch.device("meta"):
+            model = auto.from_config(config, dtype=torch.bfloat16).train()
+        model.set_attn_implementation(_ATTENTION)
+        if checkpointing and not model.supports_gradient_checkpointing:
+            raise InvalidArgumentError(
+                f"{type(model).__name__} has no activation checkpointing. Plan without it"
+            )
+        if checkpointing:
+            # The method has a new name in later versions.
+            enable = (
+                getattr(model, "activation_checkpointing_enable", None)
+                or model.gradient_checkpointing_enable
+            )
+            enable({"use_reentrant": False, "preserve_rng_state": False})
+        for each in (model.config, model.config.get_text_config()):
+            each.use_cache = False
+        run = DryRun(model, gpu)
+        with torch.enable_grad(), run:
+            tokens = torch.empty(batch, length, dtype=torch.long, device="meta")
+            model(input_ids=tokens, labels=tokens).loss.backward()
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(
+            f"this {config.model_type} model cannot run without its weights "
+            f"({_first_line(error)}). "
+            "Save a trace of a short run, and use `twinmem report` on that"
+        ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        # The registry outlives the call, and must not keep the model.
+        transformers.AttentionInterface.register(_ATTENTION, None)
+    return model, run.stretches

@@ -1,0 +1,1 @@
+"""Runs the training loops of other libraries under a runtime."""

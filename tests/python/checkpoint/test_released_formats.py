@@ -1,0 +1,44 @@
+"""What release 0.1.0 stored of twinmem's AdamW resumes with the bits that it then went on with."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import twinmem
+
+DATA = Path(__file__).parents[2] / "data"
+
+
+def from_checkpoint(_model, _optimizer, rt):
+    rt.load(DATA / "checkpoint-v1-adamw")
+
+
+def from_state_dict(model, optimizer, _rt):
+    saved = torch.load(DATA / "adamw-state-dict-v1.pt")
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+
+
+@pytest.mark.parametrize("resume", [from_checkpoint, from_state_dict])
+def test_adamw_of_version_1_resumes(device, resume):
+    model = nn.Linear(2, 1).bfloat16()
+    optimizer = twinmem.optim.AdamW(
+        model.parameters(),
+        lr=0.5,
+        max_grad_norm=1.0,
+        loss_scale="dynamic",
+        loss_scale_growth_interval=2,
+    )
+    with twinmem.manage(model, optimizer, device) as rt:
+        resume(model, optimizer, rt)
+        inputs = torch.tensor([[1.0, -3.0]]).to(rt.device, torch.bfloat16)
+        optimizer.scale_loss(model(inputs).float().sum()).backward()
+        optimizer.step()
+        assert [optimizer.master_weight(weight).tolist() for weight in model.parameters()] == [
+            [[0.9959600567817688, 2.0039196014404297]],
+            [0.49598008394241333],
+        ]
+        assert optimizer.loss_scale == 262144
+        assert optimizer.state[model.bias]["step"] == 4

@@ -1,0 +1,211 @@
+"""`twinmem plan`, beside live runs and the trace of a real GPU."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import twinmem
+from support import TORCH_DEVICE
+from twinmem._cli import main
+
+ROOT = Path(__file__).parents[3]
+GIB = 2**30
+SMALL = {"model_type": "llama", "vocab_size": 4000, "hidden_size": 1024, "intermediate_size": 2816,
+         "num_hidden_layers": 6, "num_attention_heads": 8}  # fmt: skip
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*arguments):
+        try:
+            code = main(["plan", *map(str, arguments)])
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def small(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SMALL))
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def shape_3b():
+    return runpy.run_path(str(ROOT / "bench" / "shapes.py"))["config"]("3B")
+
+
+def test_the_plan_for_3b_agrees_with_a_trace_from_a_gpu(shape_3b, tmp_path):
+    fields = json.loads((ROOT / "bench" / "traces" / "3B-24GiB.json").read_text())
+    fields["limits"]["slack_bytes"] = 24 * GIB // 25
+    (tmp_path / "trace.json").write_text(json.dumps(fields))
+    measured = twinmem.Trace.load(tmp_path / "trace.json")
+    answer = twinmem.plan(shape_3b, "24GiB", 8192, cpu_share=0)
+    replayed = twinmem.replay(measured, bytes_per_second=45e9)
+    assert answer.parameters == 3_015_355_392
+    assert answer.non_model_bytes == pytest.approx(max(measured.non_model_bytes), rel=0.02)
+    assert answer.peak_device_bytes == pytest.approx(replayed.peak_device_bytes, rel=0.1)
+    assert answer.move_volume == pytest.approx(replayed.move_volume, rel=0.1)
+    assert answer.step_seconds == pytest.approx(replayed.step_seconds, rel=0.2)
+    assert answer.bottleneck == "the link to the device"
+
+
+def test_the_cpu_takes_the_share_that_shortens_the_step(shape_3b):
+    plans = {
+        share: twinmem.plan(shape_3b, "24GiB", 8192, cpu_share=share) for share in (0, "auto", 1)
+    }
+    assert plans["auto"].step_seconds < 0.9 * min(plans[0].step_seconds, plans[1].step_seconds)
+    assert plans[1].bottleneck == "the updates on the CPU"
+    # Only the gradients go out, and the weights come back.
+    assert plans[1].move_volume == 4 * plans[1].parameters
+    assert plans[1].homes["optimizer_state"]["host"] == 10 * plans[1].parameters
+    assert twinmem.plan(shape_3b, "24GiB", 8192, cpu_elements_per_second=1e7).cpu_share == 0
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_the_planned_order_of_updates_is_the_optimizers(device, micro_batches):
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    config = LlamaConfig(
+        **SMALL
+        | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "use_cache": False}
+    )
+    planned = twinmem.plan(config, "1GiB", 8, micro_batches=micro_batches).trace
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    optimizer = twinmem.optim.AdamW(model.parameters(), cpu_share=0)
+    with twinmem.manage(model, optimizer, device=device) as runtime:
+        tokens = torch.zeros(1, 8, dtype=torch.long, device=TORCH_DEVICE)
+        for _ in range(4):
+            for _ in range(micro_batches):
+                model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        live = runtime.trace
+
+    def writes(trace):
+        tensors = trace.tensors
+        uses = [(tensors[use.id], use.access) for use in trace.uses if use.access != "read"]
+        state = sum(tensor.bytes for tensor, _ in uses if tensor.kind == "optimizer_state")
+        others = [(each.name, access) for each, access in uses if each.kind != "optimizer_state"]
+        return state, others
+
+    assert writes(planned) == writes(live)
+
+
+def test_the_least_memory_is_where_the_answer_turns(small):
+    least = twinmem.plan(small, "8GiB", 2048).least_device_bytes
+    tight = twinmem.plan(small, least, 2048)
+    assert tight.fits
+    assert tight.peak_device_bytes <= least
+    assert sum(sum(row.values()) for row in tight.homes.values()) == 14 * tight.parameters
+    assert 14 * tight.parameters - least <= tight.least_host_bytes < 14 * tight.parameters
+    refused = twinmem.plan(small, least - 4096, 2048)
+    assert (refused.fits, refused.step_seconds, refused.least_device_bytes) == (False, None, least)
+    assert twinmem.plan(small, least, 2048, host_limit=tight.least_host_bytes).fits
+    assert not twinmem.plan(small, least, 2048, host_limit=tight.least_host_bytes - 1).fits
+
+
+def test_each_option_moves_the_answer_its_way(small):
+    base = twinmem.plan(small, "700MiB", 2048)
+    assert base.bottleneck != "compute"
+    assert twinmem.plan(small, "8GiB", 2048).move_volume == 0
+    assert (
+        twinmem.plan(small, "700MiB", 2048, bytes_per_second=10e9).step_seconds
+        > 1.3 * base.step_seconds
+    )
+    assert twinmem.plan(small, "700MiB", 2048, tflops=5).bottleneck == "compute"
+    assert (
+        twinmem.plan(small, "8GiB", 2048, checkpointing=False).non_model_bytes
+        > 2 * base.non_model_bytes
+    )
+    many = twinmem.plan(small, "700MiB", 2048, micro_batches=4)
+    assert base.step_seconds < many.step_seconds < 4 * base.step_seconds
+
+
+def test_a_70b_model_is_planned_with_its_largest_state_in_slices():
+    from transformers import LlamaConfig
+
+    config = LlamaConfig(
+        vocab_size=128_256,
+        hidden_size=8192,
+        intermediate_size=28_672,
+        num_hidden_layers=80,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+    )
+    answer = twinmem.plan(config, "12GiB", 2048)
+    assert (answer.fits, answer.parameters) == (True, 70_553_706_496)
+    # The embedding with all its state would take 13.7 GiB.
+    assert answer.least_device_bytes < 9 * GIB
+    assert 14 * answer.parameters - 12 * GIB < answer.least_host_bytes < 14 * answer.parameters
+
+
+@pytest.mark.parametrize(
+    ("fields", "model"),
+    [
+        (
+            {"model_type": "t5", "num_layers": 1, "decoder_start_token_id": 0},
+            "T5ForConditionalGeneration",
+        ),
+        ({"model_type": "mixtral", "num_hidden_layers": 1}, "MixtralForCausalLM"),
+        ({"model_type": "gpt2", "n_layer": 1}, "GPT2LMHeadModel"),
+        (
+            {"model_type": "bert", "num_hidden_layers": 1, "architectures": ["BertForMaskedLM"]},
+            "BertForMaskedLM",
+        ),
+    ],
+)
+def test_other_architectures(tmp_path, fields, model):
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    answer = twinmem.plan(tmp_path, "64GiB", 1024)
+    assert (answer.model, answer.fits) == (model, True)
+    assert sum(answer.homes["gradient"].values()) == 2 * answer.parameters
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_reads_a_config_as_people_save_it(run, small, encoding):
+    expected = twinmem.plan(small, "1GiB", 2048, cpu_share=0)
+    text = json.dumps(SMALL, indent=1).replace("\n", "\r\n")
+    (small / "saved as.json").write_bytes(text.encode(encoding))
+    options = ["--memory-limit", "1 gib", "--tokens", "2k", "--save-trace", small / "trace.json"]
+    code, out, _ = run(small / "saved as.json", *options, "--cpu-share", "0", "--json")
+    assert (code, json.loads(out)) == (0, expected.to_dict())
+    assert twinmem.replay(small / "trace.json").move_volume == expected.move_volume
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "code", "words"),
+    [
+        (SMALL, [], 0, "It fits in 1.00 GiB. Least device memory"),
+        (SMALL, ["--memory-limit", "50MiB"], 3, "does not fit in 50.00 MiB"),
+        (SMALL, ["--host-limit", "1MiB"], 3, "the host limit is 1.00 MiB"),
+        (SMALL, ["--memory-limit", "80%"], 1, "not a fraction"),
+        (SMALL, ["--sequence", "1000"], 1, "no whole number of sequences"),
+        (SMALL, ["--tflops", "nan"], 1, "tflops must be above zero"),
+        (SMALL, ["--tokens", "8,192"], 2, "like 8192 or 8k"),
+        (SMALL, ["--link-rate", "25"], 2, "like 25GB/s"),
+        (SMALL, ["--cpu-share", "2"], 1, "cpu_share is in [0, 1]"),
+        (SMALL, ["--help"], 0, "exit code"),
+        (None, [], 1, "config.json: No such file"),
+        ([1], [], 1, 'no "model_type"'),
+        ({"model_type": "nonesuch"}, [], 1, "no model of type 'nonesuch'"),
+        ({"model_type": "vit"}, [], 1, "takes no tokens"),
+        (SMALL | {"hidden_size": "wide"}, [], 1, "hidden_size"),
+    ],
+)
+def test_exit_codes_and_messages(run, tmp_path, config, options, code, words):
+    if config is not None:
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    actual, out, err = run(tmp_path, "--memory-limit", "1GiB", "--tokens", "2048", *options)
+    assert actual == code
+    assert words in " ".join((out + err).split())
+
+
+@pytest.mark.download
+def test_a_name_on_the_hub():
+    assert twinmem.plan("distilbert/distilgpt2", "4GiB", 1024).parameters == 81_912_576
