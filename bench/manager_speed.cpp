@@ -47,13 +47,14 @@ class IdleBackend final : public twinmem::detail::Backend {
   void record(Event /*event*/, Stream /*stream*/) override {}
   void wait(Stream /*stream*/, Event /*event*/) override {}
   bool done(Event /*event*/) override { return true; }
-  void synchronize(Event /*event*/) override {}
   double seconds_between(Event /*start*/, Event /*stop*/) override { return 1e-6; }
   void copy(Stream /*stream*/, void* /*to*/, const void* /*from*/,
             std::int64_t /*bytes*/) override {}
   void run(Stream /*stream*/, std::function<void()> /*work*/) override {}
 
  private:
+  void block_until(Event /*event*/) override {}
+
   std::array<char, kTensorBytes> memory_{};
   std::int64_t allocated_bytes_ = 0;
 };

@@ -1,76 +1,74 @@
-#include <cmath>
+#include <nlohmann/json.hpp>
 
 #include <twinmem/runtime/adam.h>
 #include <twinmem/runtime/detail/optim/deferred_updates.h>
-#include <twinmem/stateful_tensor/detail/base/lock.h>
-#include <twinmem/stateful_tensor/detail/base/log.h>
+#include <twinmem/runtime/detail/optim/rules/adam.h>
 
 namespace twinmem::optim {
 namespace {
 
-void require(bool holds, const char* name, double value, const char* range) {
-  if (!holds) detail::fail<InvalidArgumentError>(name, " is ", value, ", but must be ", range);
-}
-
-void require_size(const char* name, double value) {
-  require(std::isfinite(value) && value >= 0, name, value, "zero or more");
-}
-
-void require_loss_scale(double value) {
-  require(value >= 0x1p-24 && value <= 0x1p100, "loss_scale", value, "between 2^-24 and 2^100");
-}
-
-AdamOptions checked(AdamOptions options) {
-  const double norm = options.max_grad_norm.value_or(1);
-  require(norm > 0, "max_grad_norm", norm, "above zero");
-  require_loss_scale(options.loss_scale);
-  require_size("loss_scale_growth_interval",
-               static_cast<double>(options.loss_scale_growth_interval));
-  const double share = options.cpu_share.value_or(0);
-  require(share >= 0 && share <= 1, "cpu_share", share, "in [0, 1]");
-  if (options.moments_dtype != c10::kFloat && options.moments_dtype != c10::kBFloat16) {
-    detail::fail<InvalidArgumentError>("moments_dtype is float32 or bfloat16, not ",
-                                       c10::toString(options.moments_dtype));
-  }
-  return options;
-}
-
-std::vector<detail::UpdateGroup> checked(const std::vector<ParamGroup>& groups,
-                                         bool usually_decoupled) {
-  std::vector<detail::UpdateGroup> captured;
-  for (const ParamGroup& group : groups) {
-    const bool decoupled = group.decoupled_weight_decay.value_or(usually_decoupled);
-    const double decay = group.weight_decay.value_or(decoupled ? 0.01 : 0);
-    require_size("lr", group.lr);
-    require_size("eps", group.eps);
-    require_size("weight_decay", decay);
-    for (const double beta : {group.betas.first, group.betas.second}) {
-      require(beta >= 0 && beta < 1, "a beta", beta, "in [0, 1)");
-    }
-    captured.push_back({group.params,
-                        {group.lr, group.betas.first, group.betas.second, group.eps, decay,
-                         decoupled, group.maximize}});
-  }
-  return captured;
+detail::AdamSettings settings_of(const ParamGroup& group, bool usually_decoupled) {
+  const bool decoupled = group.decoupled_weight_decay.value_or(usually_decoupled);
+  return {.lr = group.lr,
+          .beta1 = group.betas.first,
+          .beta2 = group.betas.second,
+          .eps = group.eps,
+          .weight_decay = group.weight_decay.value_or(decoupled ? 0.01 : 0),
+          .decoupled_weight_decay = decoupled,
+          .maximize = group.maximize};
 }
 
 }  // namespace
 
 Adam::Adam(std::vector<ParamGroup> groups, AdamOptions options, bool decoupled)
-    : groups_(std::move(groups)),
-      decoupled_(decoupled),
-      core_(detail::DeferredUpdates::create(checked(std::move(options)))) {
-  for (const detail::UpdateGroup& group : checked(groups_, decoupled_)) core_->add(group.weights);
+    : Optimizer(detail::DeferredUpdates::create({options.max_grad_norm, options.loss_scale,
+                                                 options.loss_scale_growth_interval,
+                                                 options.accumulate_in_fp32, options.cpu_share,
+                                                 options.seed, std::move(options.sum_over_ranks)})),
+      groups_(std::move(groups)),
+      moments_dtype_(options.moments_dtype),
+      decoupled_(decoupled) {
+  core().add(Adam::update_groups());
 }
 
-Adam::~Adam() {
-  if (detail::in_forked_child()) return;
-  // An optimizer can be collected in the middle of another operation.
-  detail::Lock::run_when_idle([core = core_] { core->settle(); });
+std::vector<detail::UpdateGroup> Adam::update_groups() const {
+  std::vector<detail::UpdateGroup> groups;
+  groups.reserve(groups_.size());
+  for (const ParamGroup& group : groups_) {
+    groups.push_back(
+        {group.params, detail::make_adam_rule(settings_of(group, decoupled_), moments_dtype_)});
+  }
+  return groups;
 }
 
-void Adam::step(const at::Tensor& gradient_scale) {
-  core_->step(checked(groups_, decoupled_), gradient_scale);
+std::string Adam::class_name() const {
+  return decoupled_ ? "AdamW" : "Adam";
+}
+
+std::string Adam::group_settings(std::size_t group) const {
+  const detail::AdamSettings settings = settings_of(groups_.at(group), decoupled_);
+  return nlohmann::json{{"lr", settings.lr},
+                        {"betas", {{"tuple", {settings.beta1, settings.beta2}}}},
+                        {"eps", settings.eps},
+                        {"weight_decay", settings.weight_decay},
+                        {"decoupled_weight_decay", settings.decoupled_weight_decay},
+                        {"maximize", settings.maximize}}
+      .dump();
+}
+
+std::function<void()> Adam::read_group_settings(std::size_t group, const std::string& json) {
+  const auto saved = nlohmann::json::parse(json);
+  const auto& betas = saved.at("betas").is_array() ? saved["betas"] : saved["betas"].at("tuple");
+  const ParamGroup read{.params = groups_.at(group).params,
+                        .lr = saved.at("lr").get<double>(),
+                        .betas = {betas.at(0).get<double>(), betas.at(1).get<double>()},
+                        .eps = saved.at("eps").get<double>(),
+                        .weight_decay = saved.at("weight_decay").get<double>(),
+                        .decoupled_weight_decay = saved.at("decoupled_weight_decay").get<bool>(),
+                        .maximize = saved.at("maximize").get<bool>()};
+  // Making a rule checks the settings.
+  detail::make_adam_rule(settings_of(read, decoupled_), moments_dtype_);
+  return [this, group, read] { groups_[group] = read; };
 }
 
 void Adam::zero_grad() {
@@ -79,38 +77,29 @@ void Adam::zero_grad() {
   }
 }
 
-void Adam::flush() {
-  core_->settle();
-}
-
-at::Tensor Adam::scale_loss(const at::Tensor& loss) const {
-  return loss.mul(core_->loss_scale().to(loss.device()));
-}
-
-at::Tensor Adam::last_grad_norm() const {
-  return core_->last_norm();
-}
-
-double Adam::cpu_share() const {
-  return core_->cpu_share();
-}
-
 AdamState Adam::state(const at::Tensor& weight) {
-  return core_->state(weight);
+  const detail::WeightState state = core().state(weight);
+  const at::Tensor remainder = state.find("remainder");
+  return {state.step, state.find("exp_avg"), state.find("exp_avg_sq"),
+          remainder.defined() ? remainder : state.find("master")};
 }
 
 void Adam::load_state(const at::Tensor& weight, const AdamState& state) {
-  require_size("step", static_cast<double>(state.step));
-  core_->load_state(weight, state);
+  core().add({{{weight}, detail::make_adam_rule({}, moments_dtype_)}});
+  core().load_state(weight, {state.step,
+                             {{"exp_avg", state.exp_avg},
+                              {"exp_avg_sq", state.exp_avg_sq},
+                              {"remainder", state.extra},
+                              {"master", state.extra}}});
 }
 
 AdamProgress Adam::progress() const {
-  return core_->progress();
+  const detail::Progress progress = core().progress();
+  return {progress.loss_scale, progress.finite_steps, progress.skipped_steps};
 }
 
 void Adam::load_progress(const AdamProgress& progress) {
-  require_loss_scale(progress.loss_scale);
-  core_->load_progress(progress);
+  core().load_progress({progress.loss_scale, progress.finite_steps, progress.skipped_steps});
 }
 
 }  // namespace twinmem::optim

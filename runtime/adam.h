@@ -9,15 +9,9 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <twinmem/stateful_tensor/errors.h>
+#include <twinmem/runtime/optimizer.h>
 
-namespace twinmem {
-
-namespace detail {
-class DeferredUpdates;
-}
-
-namespace optim {
+namespace twinmem::optim {
 
 /// Parameters with their settings, which may be changed between steps.
 struct ParamGroup {
@@ -45,11 +39,13 @@ struct AdamOptions {
   c10::ScalarType moments_dtype = c10::kFloat;
   /// Makes the gradients of all parameters fp32, so that backward calls add up in fp32.
   bool accumulate_in_fp32 = false;
-  /// The share of the managed elements that the CPU updates. By default it is tuned while training.
+  /// The fraction of the managed elements that the CPU updates. By default it is tuned while
+  /// training.
   std::optional<double> cpu_share;
-  /// Of the stochastic rounding.
+  /// The seed of the stochastic rounding.
   std::uint32_t seed = 0;
-  /// For sharded parameters: adds a small device tensor up over all ranks, in place.
+  /// For a loop that owns its shards: adds a small device tensor up over all ranks, in place. The
+  /// weights of a `ShardedRuntime` do not need it.
   std::function<void(at::Tensor&)> sum_over_ranks;
 };
 
@@ -70,34 +66,15 @@ struct AdamProgress {
   std::int64_t skipped_steps = 0;
 };
 
-/// Adam with fp32 precision for weights of any floating type. It finds the runtimes that manage its
-/// parameters by itself. There, `step` only queues the updates, and each weight's next use waits
-/// for its own. A step whose gradients are not finite changes nothing but the loss scale.
-class TWINMEM_API Adam {
+/// Adam with fp32 precision for weights of any floating type.
+class TWINMEM_API Adam : public Optimizer {
  public:
   explicit Adam(std::vector<ParamGroup> groups, AdamOptions options = {})
       : Adam(std::move(groups), std::move(options), false) {}
-  /// Runs the updates that are still queued.
-  virtual ~Adam();
-  Adam(const Adam&) = delete;
-  Adam& operator=(const Adam&) = delete;
 
   [[nodiscard]] std::vector<ParamGroup>& param_groups() { return groups_; }
-  /// `gradient_scale`, an fp32 scalar on the device, is a further factor that the loss was scaled
-  /// by.
-  void step(const at::Tensor& gradient_scale = {});
   /// Drops the gradients.
   void zero_grad();
-  /// Launches all queued updates. No result depends on calling it.
-  void flush();
-
-  /// `loss` times the loss scale, to call backward on.
-  [[nodiscard]] at::Tensor scale_loss(const at::Tensor& loss) const;
-  /// The unscaled norm of the last step before clipping, as a scalar on the device. Reading it
-  /// waits for backward and for no update. Undefined before the first step.
-  [[nodiscard]] at::Tensor last_grad_norm() const;
-  /// The share of the elements that the CPU updates now.
-  [[nodiscard]] double cpu_share() const;
 
   // These wait for the device.
   [[nodiscard]] AdamState state(const at::Tensor& weight);
@@ -106,15 +83,19 @@ class TWINMEM_API Adam {
   [[nodiscard]] AdamProgress progress() const;
   void load_progress(const AdamProgress& progress);
 
-  [[nodiscard]] detail::DeferredUpdates& core() const { return *core_; }
-
  protected:
   Adam(std::vector<ParamGroup> groups, AdamOptions options, bool decoupled);
 
  private:
+  [[nodiscard]] std::vector<detail::UpdateGroup> update_groups() const override;
+  [[nodiscard]] std::string class_name() const override;
+  [[nodiscard]] std::string group_settings(std::size_t group) const override;
+  [[nodiscard]] std::function<void()> read_group_settings(std::size_t group,
+                                                          const std::string& json) override;
+
   std::vector<ParamGroup> groups_;
+  c10::ScalarType moments_dtype_;
   bool decoupled_;
-  std::shared_ptr<detail::DeferredUpdates> core_;
 };
 
 /// Adam with decoupled weight decay.
@@ -124,5 +105,4 @@ class TWINMEM_API AdamW final : public Adam {
       : Adam(std::move(groups), std::move(options), true) {}
 };
 
-}  // namespace optim
-}  // namespace twinmem
+}  // namespace twinmem::optim

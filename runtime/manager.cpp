@@ -1,6 +1,4 @@
-#include <twinmem/placement/detail/saved_trace.h>
 #include <twinmem/runtime/detail/engine/engine.h>
-#include <twinmem/runtime/detail/engine/packing.h>
 #include <twinmem/runtime/manager.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
@@ -17,30 +15,30 @@ void Manager::end_iteration() {
 
 std::int64_t Manager::cpu_gpu_move_volume() const {
   const Lock lock;
-  return engine_->accounts().current().move_volume;
+  return engine_->statistics().current().move_volume;
 }
 
 std::optional<IterationStats> Manager::last_iteration() const {
   const Lock lock;
-  const auto& history = engine_->accounts().history();
+  const auto& history = engine_->statistics().history();
   return history.empty() ? std::nullopt : std::optional(history.back());
 }
 
 std::vector<IterationStats> Manager::history() const {
   const Lock lock;
-  const auto& history = engine_->accounts().history();
+  const auto& history = engine_->statistics().history();
   return {history.begin(), history.end()};
 }
 
 IterationStats Manager::totals() const {
   const Lock lock;
-  return engine_->accounts().totals();
+  return engine_->statistics().totals();
 }
 
 std::int64_t Manager::model_bytes(Place place) const {
   const Lock lock;
-  const detail::Residency& residency = engine_->residency();
-  return place == Place::Device ? residency.device_bytes() : residency.host_bytes();
+  const detail::Usage usage = engine_->usage();
+  return place == Place::Device ? usage.device_bytes : usage.host_bytes;
 }
 
 std::string Manager::policy_name() const {
@@ -50,7 +48,7 @@ std::string Manager::policy_name() const {
 
 bool Manager::warmup() const {
   const Lock lock;
-  return !engine_->residency().list().trace();
+  return engine_->warmup();
 }
 
 std::shared_ptr<const Trace> Manager::trace() const {
@@ -78,13 +76,7 @@ void Manager::save_trace(const std::filesystem::path& path) const {
 void Manager::load_trace(const std::filesystem::path& path) {
   const Trace saved = twinmem::load_trace(path);
   const Lock lock;
-  engine_->check_callable("load_trace");
-  if (!warmup()) {
-    detail::fail<StateError>("load_trace stands in for the warm-up, which is over. Call it before ",
-                             "the first iteration");
-  }
-  detail::follow_saved_trace(engine_->residency(), saved, path.string());
-  if (engine_->follows_storages) detail::restore_packs(*engine_);
+  engine_->follow_saved_trace(saved, path.string());
 }
 
 MemoryStats Manager::memory_stats() const {

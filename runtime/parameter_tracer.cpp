@@ -116,10 +116,10 @@ std::vector<std::int64_t> ParameterTracer::non_model_data_list() const {
 std::vector<NamedTensor> ParameterTracer::parameter_order() const {
   const Lock lock;
   std::vector<NamedTensor> order;
-  absl::flat_hash_set<const c10::TensorImpl*> seen;
+  absl::flat_hash_set<detail::TensorKey> seen;
   for (const TracedOp& op : recorder_->ops()) {
     for (const NamedTensor& parameter : op.parameters) {
-      if (seen.insert(parameter.tensor.unsafeGetTensorImpl()).second) order.push_back(parameter);
+      if (seen.insert(detail::key_of(parameter.tensor)).second) order.push_back(parameter);
     }
   }
   return order;

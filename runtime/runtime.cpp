@@ -1,5 +1,5 @@
 #include <twinmem/runtime/detail/checkpoint/reader.h>
-#include <twinmem/runtime/detail/checkpoint/writer.h>
+#include <twinmem/runtime/detail/checkpoint/training.h>
 #include <twinmem/runtime/detail/model/runtime_core.h>
 #include <twinmem/runtime/runtime.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
@@ -8,13 +8,11 @@
 namespace twinmem {
 namespace {
 
-std::vector<detail::Piece> pieces_of(const ModelTensors& model,
-                                     const std::vector<NamedTensor>& state) {
-  std::vector<detail::Piece> pieces;
-  detail::add_pieces(pieces, detail::kModelSection, model.weights);
-  detail::add_pieces(pieces, detail::kModelSection, model.buffers);
-  detail::add_pieces(pieces, "state", state);
-  return pieces;
+std::vector<ShardedState> unsharded(const std::vector<NamedTensor>& state) {
+  std::vector<ShardedState> whole;
+  whole.reserve(state.size());
+  for (const auto& [name, tensor] : state) whole.push_back({name, tensor, {}});
+  return whole;
 }
 
 void check_has_values(const ModelTensors& model) {
@@ -32,8 +30,9 @@ void check_has_values(const ModelTensors& model) {
 Runtime::Runtime(const ModelTensors& model, const ManageOptions& options)
     : Manager(detail::Engine::create(
           options.device, options.policy.get(),
-          {options.memory_limit, options.model_data_limit, options.host_limit})),
-      core_(std::make_shared<detail::RuntimeCore>(engine_)),
+          {options.memory_limit, options.model_data_limit, options.host_limit},
+          detail::Engine::Payloads::FollowStorages)),
+      core_(detail::RuntimeCore::create(engine_)),
       model_(model) {
   if (!options.weights) {
     check_has_values(model);
@@ -41,7 +40,7 @@ Runtime::Runtime(const ModelTensors& model, const ManageOptions& options)
     return;
   }
   detail::CheckpointReader reader(*options.weights);
-  const auto pieces = pieces_of(model, {});
+  const auto pieces = detail::model_pieces(model);
   reader.check(pieces, true);
   core_->take_model(model);
   try {
@@ -76,22 +75,21 @@ std::shared_ptr<void> Runtime::use(const std::vector<at::Tensor>& tensors, bool 
 }
 
 void Runtime::save(const std::filesystem::path& folder, const std::vector<NamedTensor>& state) {
-  core_->quiesce("save");
-  const auto pieces = pieces_of(model_, state);
-  detail::CheckpointWriter writer(folder);
-  writer.commit({detail::CheckpointWriter::write(folder, writer.id(), 0, pieces)}, "null");
+  detail::save_training(*core_, nullptr, folder, {model_, {}, unsharded(state)});
+}
+
+void Runtime::save(const std::filesystem::path& folder, const optim::Optimizers& optimizers,
+                   const std::vector<NamedTensor>& state) {
+  detail::save_training(*core_, nullptr, folder, {model_, optimizers.list(), unsharded(state)});
 }
 
 void Runtime::load(const std::filesystem::path& path, const std::vector<NamedTensor>& state) {
-  core_->quiesce("load");
-  const auto pieces = pieces_of(model_, state);
-  detail::CheckpointReader reader(path);
-  reader.check(pieces, state.empty());
-  for (const detail::Piece& piece : pieces) {
-    // An optimizer that keeps more precision than the weights must hear of the write.
-    const auto writing = state.empty() ? use({piece.values}, true) : nullptr;
-    reader.read({piece});
-  }
+  detail::load_training(*core_, nullptr, path, {model_, {}, unsharded(state)});
+}
+
+void Runtime::load(const std::filesystem::path& path, const optim::Optimizers& optimizers,
+                   const std::vector<NamedTensor>& state) {
+  detail::load_training(*core_, nullptr, path, {model_, optimizers.list(), unsharded(state)});
 }
 
 void Runtime::suspend() {

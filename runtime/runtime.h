@@ -10,6 +10,7 @@
 
 #include <twinmem/placement/policies.h>
 #include <twinmem/runtime/manager.h>
+#include <twinmem/runtime/optimizer.h>
 
 namespace twinmem {
 
@@ -66,12 +67,19 @@ class TWINMEM_API Runtime final : public Manager {
   [[nodiscard]] std::shared_ptr<void> use(const std::vector<at::Tensor>& tensors,
                                           bool write = false);
 
-  /// Writes the weights, the buffers and `state`, such as an optimizer's, as a checkpoint. The one
+  /// Writes the weights, the buffers and any further `state` as a checkpoint. The one
   /// that was in `folder` stays whole until the new one is.
   void save(const std::filesystem::path& folder, const std::vector<NamedTensor>& state = {});
+  /// The same, with twinmem's optimizers and PyTorch's random state. Python resumes from it too.
+  void save(const std::filesystem::path& folder, const optim::Optimizers& optimizers,
+            const std::vector<NamedTensor>& state = {});
   /// Reads a checkpoint or safetensors files into the weights, the buffers and `state`. Nothing
   /// changes unless all of them are there and whole.
   void load(const std::filesystem::path& path, const std::vector<NamedTensor>& state = {});
+  /// The same, with the optimizers' state and settings and the random state. Training then goes on
+  /// with the bits that it would have had after the save.
+  void load(const std::filesystem::path& path, const optim::Optimizers& optimizers,
+            const std::vector<NamedTensor>& state = {});
 
   /// Moves all model data that is not in use to the host. It comes back as it is needed.
   void suspend();

@@ -4,7 +4,7 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include <twinmem/runtime/detail/sharding/saving.h>
+#include <twinmem/runtime/detail/checkpoint/training.h>
 #include <twinmem/runtime/detail/sharding/setup.h>
 #include <twinmem/runtime/detail/torch/autograd.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
@@ -24,15 +24,6 @@ constexpr std::array kFigures = {
     &RankStats::share_bytes, &RankStats::peak_chunk_bytes, &RankStats::peak_model_bytes};
 /// A weight, its gradient and two moments.
 constexpr std::int64_t kCopiesInTraining = 4;
-
-/// A token that runs `undo` on the sharder when it is dropped, unless the runtime has closed.
-template <typename Undo>
-std::shared_ptr<void> until_dropped(const std::shared_ptr<Sharder>& sharder, Undo undo) {
-  return {sharder.get(), [weak = std::weak_ptr(sharder), undo](void* /*sharder*/) {
-            const Lock lock;
-            if (const auto alive = weak.lock()) undo(*alive);
-          }};
-}
 
 at::Tensor in_old_layout(const ShardedWeight& weight, const at::Tensor& values) {
   if (values.strides() == c10::IntArrayRef(weight.strides)) return values;
@@ -64,6 +55,7 @@ std::unique_ptr<ShardedRuntime> ShardedRuntime::create(
   made->rank_ = sharded.sharder->group().rank();
   made->ranks_ = sharded.sharder->group().size();
   made->ranks_on_host_ = sharded.ranks_on_host;
+  made->thread_limit_ = sharded.thread_limit;
   made->chunk_bytes_ = sharded.sharder->model().chunk_bytes;
   return made;
 }
@@ -77,36 +69,31 @@ ShardedRuntime::~ShardedRuntime() {
   }
 }
 
-Sharder& ShardedRuntime::sharder(const char* operation) const {
+std::shared_ptr<Sharder> ShardedRuntime::sharder(const char* operation) const {
+  const Lock lock;
+  local_->core().check_open(operation);
   if (!sharder_) fail<StateError>(operation, " is not possible: the runtime is closed");
-  engine_->check_callable(operation);
-  return *sharder_;
+  return sharder_;
 }
 
 const ShardedWeight* ShardedRuntime::find(const at::Tensor& weight) const {
-  return sharder("finding a share").model().find(weight);
-}
-
-std::shared_ptr<void> ShardedRuntime::show_shares(bool stepping) {
-  sharder("local_shares").show_shares(stepping);
-  return until_dropped(sharder_, [](Sharder& sharder) { sharder.show_whole(); });
+  return sharder("finding a share")->model().find(weight);
 }
 
 std::shared_ptr<void> ShardedRuntime::begin_step() {
   const Lock lock;
-  sharder("step").meet_with_gradients("stepping the optimizer");
-  return show_shares(true);
+  sharder("step")->meet_with_gradients("stepping the optimizer");
+  return sharder("step")->show_shares(true);
 }
 
 std::shared_ptr<void> ShardedRuntime::local_shares() {
   const Lock lock;
-  return show_shares(false);
+  return sharder("local_shares")->show_shares(false);
 }
 
 std::shared_ptr<void> ShardedRuntime::no_sync() {
   const Lock lock;
-  ++sharder("no_sync").no_sync_depth;
-  return until_dropped(sharder_, [](Sharder& sharder) { --sharder.no_sync_depth; });
+  return sharder("no_sync")->hold_gradients_back();
 }
 
 void ShardedRuntime::end_iteration() {
@@ -115,18 +102,18 @@ void ShardedRuntime::end_iteration() {
 
 void ShardedRuntime::end_forward() {
   const Lock lock;
-  sharder("end_forward").end_forward();
+  sharder("end_forward")->end_forward();
 }
 
 void ShardedRuntime::barrier(const std::string& doing) {
   const Lock lock;
-  sharder("barrier").meet(doing.empty() ? "waiting" : doing);
+  sharder("barrier")->meet(doing.empty() ? "waiting" : doing);
 }
 
 std::shared_ptr<void> ShardedRuntime::use(const std::vector<at::Tensor>& tensors, bool write) {
   std::shared_ptr<void> pins = local_->use(tensors, write);
   const Lock lock;
-  if (write && !sharder("use").showing_shares()) sharder_->meet("entering use() to write");
+  if (write && !sharder("use")->showing_shares()) sharder("use")->meet("entering use() to write");
   return pins;
 }
 
@@ -145,7 +132,7 @@ at::Tensor ShardedRuntime::assemble(const at::Tensor& weight, const at::Tensor& 
     fail<InvalidArgumentError>("a share of ", found->name, " is flat, with ",
                                found->end - found->begin, " elements on rank ", rank_);
   }
-  return in_old_layout(*found, sharder_->assemble(*found, share));
+  return in_old_layout(*found, sharder("assemble")->assemble(*found, share));
 }
 
 void ShardedRuntime::sum_over_ranks(const at::Tensor& values) {
@@ -153,30 +140,34 @@ void ShardedRuntime::sum_over_ranks(const at::Tensor& values) {
   if (!values.defined() || values.device() != device().torch_device()) {
     fail<InvalidArgumentError>("sum_over_ranks needs a tensor on ", device().torch_device().str());
   }
-  sharder("sum_over_ranks").meet(detail::text("summing ", values.numel(), " numbers"));
-  const detail::OwnOps own;
-  const at::Tensor sum = values.clone(c10::MemoryFormat::Contiguous);
-  sharder_->group().all_reduce(sum)();
-  values.copy_(sum);
+  sharder("sum_over_ranks")->sum_over_ranks(values);
 }
 
 void ShardedRuntime::save(const std::filesystem::path& folder,
                           const std::vector<ShardedState>& state) {
-  barrier("saving a checkpoint");
-  const std::shared_ptr<void> shares = local_shares();
-  detail::save_shares(*sharder_, local_->core(), model_, state, folder);
+  detail::save_training(local_->core(), sharder("save").get(), folder, {model_, {}, state});
+}
+
+void ShardedRuntime::save(const std::filesystem::path& folder, const optim::Optimizers& optimizers,
+                          const std::vector<ShardedState>& state) {
+  detail::save_training(local_->core(), sharder("save").get(), folder,
+                        {model_, optimizers.list(), state});
 }
 
 void ShardedRuntime::load(const std::filesystem::path& path,
                           const std::vector<ShardedState>& state) {
-  barrier("loading a checkpoint");
-  const std::shared_ptr<void> shares = local_shares();
-  detail::load_shares(*sharder_, local_->core(), model_, state, path);
+  detail::load_training(local_->core(), sharder("load").get(), path, {model_, {}, state});
+}
+
+void ShardedRuntime::load(const std::filesystem::path& path, const optim::Optimizers& optimizers,
+                          const std::vector<ShardedState>& state) {
+  detail::load_training(local_->core(), sharder("load").get(), path,
+                        {model_, optimizers.list(), state});
 }
 
 RankStats ShardedRuntime::rank_stats(bool totals) const {
   const Lock lock;
-  detail::BufferHome& home = sharder("rank_stats").home();
+  detail::BufferHome& home = sharder("rank_stats")->home();
   const IterationStats moves =
       totals ? this->totals() : last_iteration().value_or(IterationStats{});
   const detail::Traffic traffic = totals ? home.totals() : home.last_iteration();
@@ -198,7 +189,7 @@ std::vector<RankStats> ShardedRuntime::stats_by_rank(bool totals) {
   for (const auto figure : kFigures) note += detail::text(own.*figure, " ");
   const Lock lock;
   std::vector<RankStats> all;
-  for (const std::string& other : sharder("stats_by_rank").meet("collecting statistics", note)) {
+  for (const std::string& other : sharder("stats_by_rank")->meet("collecting statistics", note)) {
     std::istringstream numbers(other);
     RankStats& stats = all.emplace_back();
     for (const auto figure : kFigures) numbers >> stats.*figure;
@@ -210,6 +201,7 @@ void ShardedRuntime::abandon() {
   const Lock lock;
   if (sharder_) sharder_->drop_chunks();
   sharder_.reset();
+  thread_limit_.reset();
   local_->core().abandon();
 }
 
@@ -234,6 +226,7 @@ void ShardedRuntime::close(bool gather) {
     local_->close();
     const Lock lock;
     sharder_.reset();
+    thread_limit_.reset();
   }
   for (const ShardedWeight& weight : weights)
     detail::set_gradient_callback(weight.parameter, nullptr);

@@ -112,9 +112,16 @@ class TWINMEM_API ShardedRuntime final : public Manager {
 
   /// Collective. Each rank writes its shares, into a folder that all of them see.
   void save(const std::filesystem::path& folder, const std::vector<ShardedState>& state = {});
+  /// Collective. The same, with twinmem's optimizers and each rank's random state.
+  void save(const std::filesystem::path& folder, const optim::Optimizers& optimizers,
+            const std::vector<ShardedState>& state = {});
   /// Collective. Each rank reads its shares of a checkpoint of any number of ranks. Nothing changes
   /// unless all of them are there and whole.
   void load(const std::filesystem::path& path, const std::vector<ShardedState>& state = {});
+  /// Collective. The same, with the optimizers. The random state is restored only on as many ranks
+  /// as saved it.
+  void load(const std::filesystem::path& path, const optim::Optimizers& optimizers,
+            const std::vector<ShardedState>& state = {});
 
   /// Of the last iteration, or with `totals` of all.
   [[nodiscard]] RankStats rank_stats(bool totals = false) const;
@@ -137,12 +144,12 @@ class TWINMEM_API ShardedRuntime final : public Manager {
 
  private:
   explicit ShardedRuntime(std::shared_ptr<Runtime> local);
-  [[nodiscard]] detail::Sharder& sharder(const char* operation) const;
+  [[nodiscard]] std::shared_ptr<detail::Sharder> sharder(const char* operation) const;
   [[nodiscard]] const detail::ShardedWeight* find(const at::Tensor& weight) const;
-  [[nodiscard]] std::shared_ptr<void> show_shares(bool stepping);
 
   std::shared_ptr<Runtime> local_;
   std::shared_ptr<detail::Sharder> sharder_;
+  std::shared_ptr<void> thread_limit_;
   ModelTensors model_;
   c10::Device origin_ = c10::kCPU;
   int rank_ = 0;

@@ -8,13 +8,14 @@ using detail::Lock;
 
 StatefulTensorManager::StatefulTensorManager(const Device& device, const PolicyChoice& policy,
                                              const Limits& limits)
-    : Manager(detail::Engine::create(device, policy.get(), limits)),
-      registry_(std::make_unique<detail::TensorRegistry>(engine_)) {}
-
-StatefulTensorManager::~StatefulTensorManager() {
-  detail::TensorRegistry* registry = registry_.release();
-  if (!detail::in_forked_child()) Lock::run_when_idle([registry] { delete registry; });
+    : Manager(
+          detail::Engine::create(device, policy.get(), limits, detail::Engine::Payloads::Explicit)),
+      registry_(new detail::TensorRegistry(engine_), detail::DeleteWhenIdle()) {
+  const Lock lock;
+  engine_->add_client(registry_);
 }
+
+StatefulTensorManager::~StatefulTensorManager() = default;
 
 TensorId StatefulTensorManager::register_tensor(const std::shared_ptr<StatefulTensor>& tensor) {
   const Lock lock;

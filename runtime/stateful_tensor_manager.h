@@ -36,7 +36,7 @@ class TWINMEM_API StatefulTensorManager final : public Manager {
   [[nodiscard]] Ledger ledger() const;
 
  private:
-  std::unique_ptr<detail::TensorRegistry> registry_;
+  std::shared_ptr<detail::TensorRegistry> registry_;
 };
 
 }  // namespace twinmem

@@ -14,7 +14,7 @@ using detail::fail;
 using detail::Lock;
 
 void check_unmanaged(const at::Tensor& tensor, const char* operation) {
-  if (detail::Block::of(*tensor.storage().unsafeGetStorageImpl()) == nullptr) return;
+  if (detail::Block::of(tensor.storage()) == nullptr) return;
   fail<StateError>(operation, " was given memory that a manager places. Pass the StatefulTensor, ",
                    "or close the runtime first");
 }
@@ -99,7 +99,7 @@ MemoryUsage memory_usage(const AnyTensor& tensor) {
     on_device = tensor.stateful->on_device();
   } else if (!tensor.plain.has_storage() || tensor.plain.storage().nbytes() > 0) {
     detail::check_dense(tensor.plain, "memory_usage");
-    const auto* block = detail::Block::of(*tensor.plain.storage().unsafeGetStorageImpl());
+    const auto* block = detail::Block::of(tensor.plain.storage());
     bytes = static_cast<std::int64_t>(tensor.plain.nbytes());
     on_device = block != nullptr ? block->on_device() : detail::is_device_memory(tensor.plain);
   }

@@ -2,6 +2,8 @@
 
 #include <memory>
 
+#include <twinmem/runtime/detail/model/agreement.h>
+
 #include "bind.h"
 
 namespace twinmem::python {
@@ -12,6 +14,16 @@ class RaisedInPolicy : public PolicyError {
   RaisedInPolicy(const std::string& message, py::error_already_set cause)
       : PolicyError(message), cause(std::move(cause)) {}
 
+  py::error_already_set cause;
+};
+
+/// A Python exception on its way through a stage of a save or a load.
+class RaisedInStage : public detail::RelayedError {
+ public:
+  explicit RaisedInStage(const py::error_already_set& cause)
+      : RelayedError(py::str(cause.value()).attr("encode")("utf-8", "replace").cast<std::string>(),
+                     cause.type().attr("__name__").cast<std::string>()),
+        cause(cause) {}
   py::error_already_set cause;
 };
 

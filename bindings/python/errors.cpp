@@ -1,22 +1,13 @@
 // Gives C++ errors their Python types, and lets the library give up the GIL while it waits.
 #include <torch/csrc/Exceptions.h>
 
+#include <twinmem/runtime/detail/model/agreement.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 
 #include "callbacks.h"
 
 namespace twinmem::python {
 namespace {
-
-const char* type_name(const Error& error) {
-  if (dynamic_cast<const InvalidArgumentError*>(&error) != nullptr) return "InvalidArgumentError";
-  if (dynamic_cast<const StateError*>(&error) != nullptr) return "StateError";
-  if (dynamic_cast<const OutOfMemoryError*>(&error) != nullptr) return "OutOfMemoryError";
-  if (dynamic_cast<const HostMemoryError*>(&error) != nullptr) return "HostMemoryError";
-  if (dynamic_cast<const PolicyError*>(&error) != nullptr) return "PolicyError";
-  if (dynamic_cast<const DeviceError*>(&error) != nullptr) return "DeviceError";
-  return "Error";
-}
 
 /// The Python exception that led to `error`, or null.
 py::object cause_of(const Error& error) {
@@ -42,7 +33,7 @@ void set_python_error(const Error& error) {
     py::set_error(py::type::of(cause), cause);
     return;
   }
-  const py::object type = py::module_::import("twinmem._errors").attr(type_name(error));
+  const py::object type = py::module_::import("twinmem._errors").attr(detail::type_name(error));
   const py::object value = type(py::bytes(error.what()).attr("decode")("utf-8", "replace"));
   if (cause) value.attr("__cause__") = cause;
   py::set_error(type, value);

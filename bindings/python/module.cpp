@@ -1,6 +1,6 @@
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 
-#include "doctor.h"
+#include "bind.h"
 
 namespace twinmem::python {
 
@@ -60,6 +60,5 @@ PYBIND11_MODULE(_core, module) {
   bind_checkpoints(module);
   bind_sharding(module);
   bind_tools(module);
-  bind_doctor(module);
   module.def("format_bytes", &twinmem::format_bytes, "bytes"_a);
 }

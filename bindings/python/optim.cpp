@@ -1,105 +1,140 @@
-#include <pybind11/functional.h>
-
+#include <twinmem/runtime/detail/checkpoint/entries.h>
 #include <twinmem/runtime/detail/optim/deferred_updates.h>
-#include <twinmem/runtime/detail/optim/kernels/cpu_threads.h>
-#include <twinmem/runtime/runtime.h>
+#include <twinmem/runtime/detail/optim/executors.h>
+#include <twinmem/runtime/detail/optim/kernels/cpu_loops.h>
+#include <twinmem/runtime/detail/optim/rules/adam.h>
 
 #include "torch_casts.h"
 
 namespace twinmem::python {
 namespace {
 
-using optim::Adam;
+using detail::CpuShareSearch;
+using detail::DeferredUpdates;
+using detail::StatePart;
+using detail::UpdateRule;
 using Maybe = std::optional<at::Tensor>;
-/// The parameters, lr, betas, eps, weight_decay, decoupled_weight_decay and maximize.
-using Group = std::tuple<std::vector<at::Tensor>, double, std::pair<double, double>, double, double,
-                         bool, bool>;
+using Groups = std::vector<std::pair<std::vector<at::Tensor>, std::shared_ptr<UpdateRule>>>;
 
-std::vector<optim::ParamGroup> to_groups(const std::vector<Group>& groups) {
-  std::vector<optim::ParamGroup> converted;
+std::vector<detail::UpdateGroup> to_groups(const Groups& groups) {
+  std::vector<detail::UpdateGroup> converted;
   converted.reserve(groups.size());
-  for (const auto& [params, lr, betas, eps, decay, decoupled, maximize] : groups) {
-    converted.push_back({params, lr, betas, eps, decay, decoupled, maximize});
-  }
+  for (const auto& [weights, rule] : groups) converted.push_back({weights, rule});
   return converted;
 }
 
-Maybe maybe(const at::Tensor& tensor) {
-  return tensor.defined() ? Maybe(tensor) : std::nullopt;
+void bind_rules(py::module_& module) {
+  py::class_<StatePart>(module, "StatePart")
+      .def_readonly("key", &StatePart::key)
+      .def_property_readonly(
+          "is_moment", [](const StatePart& part) { return part.role == StatePart::Role::Moment; })
+      .def("bytes", &StatePart::bytes, "elements"_a)
+      .def("shape", [](const StatePart& part, const std::vector<std::int64_t>& weight_shape) {
+        return detail::shape_of(part, weight_shape);
+      });
+
+  py::class_<UpdateRule, std::shared_ptr<UpdateRule>>(module, "UpdateRule")
+      .def("parts",
+           [](const UpdateRule& rule, c10::ScalarType weight_type) {
+             const detail::StateParts parts = rule.parts(weight_type);
+             return std::vector(parts.begin(), parts.end());
+           })
+      .def("state_bytes", &UpdateRule::state_bytes)
+      .def("link_bytes_saved", &detail::link_bytes_saved);
+
+  module.def(
+      "adam_rule",
+      [](double lr, std::pair<double, double> betas, double eps, double weight_decay,
+         bool decoupled, bool maximize, c10::ScalarType moments_dtype) {
+        return detail::make_adam_rule(
+            {lr, betas.first, betas.second, eps, weight_decay, decoupled, maximize}, moments_dtype);
+      },
+      "lr"_a, "betas"_a, "eps"_a, "weight_decay"_a, "decoupled"_a, "maximize"_a, "moments_dtype"_a);
+}
+
+void bind_deferred_updates(py::module_& module) {
+  py::class_<DeferredUpdates, std::shared_ptr<DeferredUpdates>>(module, "DeferredUpdates")
+      .def(py::init([](std::optional<double> max_grad_norm, double loss_scale,
+                       std::int64_t growth_interval, bool accumulate_in_fp32,
+                       std::optional<double> cpu_share, std::uint32_t seed) {
+        const auto made = DeferredUpdates::create(
+            {max_grad_norm, loss_scale, growth_interval, accumulate_in_fp32, cpu_share, seed});
+        // Python's reference is the owner's, so dropping it runs what is still pending.
+        return std::shared_ptr<DeferredUpdates>(made.get(), [owned = made](auto* /*same*/) mutable {
+          std::exchange(owned, nullptr)->settle_when_idle();
+        });
+      }))
+      .def("add", [](DeferredUpdates& self, const Groups& groups) { self.add(to_groups(groups)); })
+      .def("has", &DeferredUpdates::has)
+      .def("attach", [](DeferredUpdates& self, Runtime& runtime) { self.attach(runtime.core()); })
+      .def(
+          "step",
+          [](DeferredUpdates& self, const Groups& groups, const Maybe& gradient_scale) {
+            self.step(to_groups(groups), gradient_scale.value_or(at::Tensor()));
+          },
+          WithoutGil())
+      .def("flush", &DeferredUpdates::settle, WithoutGil())
+      .def("scale_loss", &DeferredUpdates::scale_loss)
+      .def_property_readonly("last_grad_norm",
+                             [](const DeferredUpdates& self) {
+                               const at::Tensor norm = self.last_norm();
+                               return norm.defined() ? Maybe(norm) : std::nullopt;
+                             })
+      .def_property_readonly("cpu_share", &DeferredUpdates::cpu_share)
+      .def_property_readonly("tuning", &DeferredUpdates::tuning)
+      .def(
+          "state",
+          [](DeferredUpdates& self, const at::Tensor& weight) {
+            const detail::WeightState state = self.state(weight);
+            return std::pair(state.step, to_pairs(state.parts));
+          },
+          WithoutGil())
+      .def(
+          "load_state",
+          [](DeferredUpdates& self, const at::Tensor& weight, std::int64_t step,
+             const Named& parts) { self.load_state(weight, {step, to_named(parts)}); },
+          WithoutGil())
+      .def("progress_json", &detail::progress_to_json, WithoutGil())
+      .def(
+          "load_progress_json",
+          [](DeferredUpdates& self, const std::string& json) {
+            self.load_progress(detail::progress_from_json(self, json));
+          },
+          WithoutGil());
+}
+
+/// The rules that `plan` and `doctor` share with the optimizer.
+void bind_cpu_share(py::module_& module) {
+  py::class_<CpuShareSearch>(module, "CpuShareSearch")
+      .def(py::init<>())
+      .def_property_readonly("share", &CpuShareSearch::share)
+      .def_property_readonly("finished", &CpuShareSearch::finished)
+      .def(
+          "record",
+          [](CpuShareSearch& search, double step, double updates, double stall, double link,
+             double busy_cpu) {
+            search.record({step, updates, stall, link, busy_cpu * CpuShareSearch::kBusyCpuRate});
+          },
+          "step_seconds"_a, "update_seconds"_a, "stall_seconds"_a, "link_seconds"_a,
+          "busy_cpu_seconds"_a);
+  module.def("choose_for_cpu",
+             [](const std::vector<std::int64_t>& elements, double cpu_share, bool tuned) {
+               return detail::choose_for_cpu(elements, cpu_share, tuned);
+             });
+  module.attr("STAGED_ELEMENTS") = detail::kSlicesAtOnce * detail::kMostSliceElements;
+  module.def("simd_level", &detail::simd_level);
+  module.def("limit_simd", &detail::limit_simd, "level"_a);
+  module.def("cpu_thread_count", &detail::cpu_thread_count);
+  module.def("measure_cpu_update_rate", &detail::measure_cpu_update_rate, "rule"_a,
+             "count"_a = 32 << 20, WithoutGil());
 }
 
 }  // namespace
 
 void bind_optim(py::module_& module) {
-  py::class_<Adam>(module, "Adam")
-      .def(py::init([](const std::vector<Group>& groups, std::optional<double> max_grad_norm,
-                       double loss_scale, std::int64_t growth_interval,
-                       c10::ScalarType moments_dtype, bool accumulate_in_fp32,
-                       std::optional<double> cpu_share, std::uint32_t seed) {
-        return std::make_unique<Adam>(
-            to_groups(groups),
-            optim::AdamOptions{max_grad_norm, loss_scale, growth_interval, moments_dtype,
-                               accumulate_in_fp32, cpu_share, seed});
-      }))
-      .def("add",
-           [](Adam& adam, const std::vector<at::Tensor>& weights) { adam.core().add(weights); })
-      .def("attach", [](Adam& adam, Runtime& runtime) { adam.core().attach(runtime.core()); })
-      .def("set_sum_over_ranks",
-           [](Adam& adam, std::optional<std::function<void(at::Tensor&)>> sum) {
-             adam.core().set_sum_over_ranks(std::move(sum).value_or(nullptr));
-           })
-      .def("step",
-           [](Adam& adam, const std::vector<Group>& groups, const Maybe& gradient_scale) {
-             adam.param_groups() = to_groups(groups);
-             const py::gil_scoped_release released;
-             adam.step(gradient_scale.value_or(at::Tensor()));
-           })
-      .def("flush", &Adam::flush, WithoutGil())
-      .def("scale_loss", &Adam::scale_loss)
-      .def_property_readonly("last_grad_norm",
-                             [](const Adam& adam) { return maybe(adam.last_grad_norm()); })
-      .def_property_readonly("cpu_share", &Adam::cpu_share)
-      .def_property_readonly("tuning", [](const Adam& adam) { return adam.core().tuning(); })
-      .def(
-          "state",
-          [](Adam& adam, const at::Tensor& weight) {
-            const optim::AdamState state = adam.state(weight);
-            return std::tuple(state.step, maybe(state.exp_avg), maybe(state.exp_avg_sq),
-                              maybe(state.extra));
-          },
-          WithoutGil())
-      .def(
-          "make_state",
-          [](Adam& adam, const at::Tensor& weight) { adam.core().make_state(weight); },
-          WithoutGil())
-      .def(
-          "load_state",
-          [](Adam& adam, const at::Tensor& weight, std::int64_t step, const Maybe& exp_avg,
-             const Maybe& exp_avg_sq, const Maybe& extra) {
-            adam.load_state(
-                weight, {step, exp_avg.value_or(at::Tensor()), exp_avg_sq.value_or(at::Tensor()),
-                         extra.value_or(at::Tensor())});
-          },
-          WithoutGil())
-      .def(
-          "progress",
-          [](const Adam& adam) {
-            const optim::AdamProgress progress = adam.progress();
-            return std::tuple(progress.loss_scale, progress.finite_steps, progress.skipped_steps);
-          },
-          WithoutGil())
-      .def(
-          "load_progress",
-          [](Adam& adam, double loss_scale, std::int64_t finite_steps, std::int64_t skipped_steps) {
-            adam.load_progress({loss_scale, finite_steps, skipped_steps});
-          },
-          WithoutGil());
-
-  module.def("simd_level", &detail::simd_level);
-  module.def("limit_simd", &detail::limit_simd, "level"_a);
-  module.def("cpu_thread_count", &detail::cpu_thread_count);
-  module.def("measure_cpu_update_rate", &detail::measure_cpu_update_rate, "count"_a = 32 << 20,
-             WithoutGil());
+  bind_rules(module);
+  bind_deferred_updates(module);
+  bind_cpu_share(module);
 }
 
 }  // namespace twinmem::python

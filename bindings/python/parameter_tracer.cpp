@@ -12,22 +12,6 @@
 namespace twinmem::python {
 namespace {
 
-using Named = std::vector<std::pair<std::string, at::Tensor>>;
-
-Named to_pairs(const std::vector<NamedTensor>& tensors) {
-  Named pairs;
-  pairs.reserve(tensors.size());
-  for (const auto& [name, tensor] : tensors) pairs.emplace_back(name, tensor);
-  return pairs;
-}
-
-std::vector<NamedTensor> from_pairs(const Named& pairs) {
-  std::vector<NamedTensor> tensors;
-  tensors.reserve(pairs.size());
-  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
-  return tensors;
-}
-
 class PythonHook final : public OpHook {
  public:
   explicit PythonHook(py::object hook) : hook_(held_by_cpp(std::move(hook))) {}
@@ -84,7 +68,7 @@ void bind_parameter_tracer(py::module_& module) {
       }))
       .def("set_model",
            [](ParameterTracer& tracer, const Named& weights, const Named& buffers) {
-             tracer.set_model({from_pairs(weights), from_pairs(buffers)});
+             tracer.set_model({to_named(weights), to_named(buffers)});
            })
       .def("begin", &ParameterTracer::begin, WithoutGil())
       .def("input", &ParameterTracer::input, WithoutGil())

@@ -9,15 +9,6 @@
 namespace twinmem::python {
 namespace {
 
-using Named = std::vector<std::pair<std::string, at::Tensor>>;
-
-std::vector<NamedTensor> to_named(const Named& pairs) {
-  std::vector<NamedTensor> tensors;
-  tensors.reserve(pairs.size());
-  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
-  return tensors;
-}
-
 void bind_statistics(py::module_& module) {
   const auto by_kind = [](auto member) {
     return [member](const IterationStats& stats) {

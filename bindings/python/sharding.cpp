@@ -10,15 +10,6 @@
 namespace twinmem::python {
 namespace {
 
-using Named = std::vector<std::pair<std::string, at::Tensor>>;
-
-std::vector<NamedTensor> named_tensors(const Named& pairs) {
-  std::vector<NamedTensor> tensors;
-  tensors.reserve(pairs.size());
-  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
-  return tensors;
-}
-
 /// When Python drops a runtime the model is going too, so nothing is copied back.
 void drop_sharded(ShardedRuntime* runtime) {
   if (detail::in_forked_child()) return;
@@ -40,8 +31,7 @@ std::shared_ptr<ShardedRuntime> shard(const Named& weights, const Named& buffers
                               to_size(host_limit, "host_limit"), to_policy(policy)};
   const Sharding sharding{keep_gathered, to_size(chunk_size, "chunk_size")};
   const py::gil_scoped_release released;
-  return {ShardedRuntime::create({named_tensors(weights), named_tensors(buffers)}, group, options,
-                                 sharding)
+  return {ShardedRuntime::create({to_named(weights), to_named(buffers)}, group, options, sharding)
               .release(),
           &drop_sharded};
 }
@@ -91,7 +81,6 @@ void bind_sharded_runtime(py::module_& module) {
       .def("barrier", &ShardedRuntime::barrier, "doing"_a, WithoutGil())
       .def("share_range", &ShardedRuntime::share_range, "weight"_a)
       .def("assemble", &ShardedRuntime::assemble, "weight"_a, "share"_a, WithoutGil())
-      .def("sum_over_ranks", &ShardedRuntime::sum_over_ranks, "values"_a, WithoutGil())
       .def("rank_stats", &ShardedRuntime::rank_stats, "totals"_a)
       .def("stats_by_rank", &ShardedRuntime::stats_by_rank, "totals"_a, WithoutGil())
       .def_property_readonly("rank", &ShardedRuntime::rank)

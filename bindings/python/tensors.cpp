@@ -104,6 +104,20 @@ void bind_stateful_tensor(py::module_& module) {
 
 }  // namespace
 
+std::vector<NamedTensor> to_named(const Named& pairs) {
+  std::vector<NamedTensor> tensors;
+  tensors.reserve(pairs.size());
+  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
+  return tensors;
+}
+
+Named to_pairs(const std::vector<NamedTensor>& tensors) {
+  Named pairs;
+  pairs.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) pairs.emplace_back(name, tensor);
+  return pairs;
+}
+
 Device to_device(py::handle device) {
   return py::isinstance<Device>(device) ? device.cast<Device>()
                                         : Device(py::str(device).cast<std::string>());

@@ -1,7 +1,26 @@
+#include <twinmem/runtime/detail/measuring/link_probe.h>
+#include <twinmem/stateful_tensor/detail/cuda/slack.h>
+
 #include "bind.h"
 
 namespace twinmem::python {
 
-void bind_tools(py::module_& /*module*/) {}
+void bind_tools(py::module_& module) {
+  module.def("first_slack_bytes", &detail::first_slack_bytes, "usable_bytes"_a);
+  module.def("describe_machine", [] {
+    const detail::Machine machine = detail::describe_machine();
+    return py::dict("physical_host_bytes"_a = machine.physical_host_bytes,
+                    "available_host_bytes"_a = machine.available_host_bytes,
+                    "usable_cores"_a = machine.usable_cores, "gpu_count"_a = machine.gpu_count);
+  });
+  module.def("measure_link", [](const Device& device, std::int64_t bytes) {
+    const detail::LinkRates rates = detail::measure_link(device, bytes);
+    return py::dict("pinned"_a = rates.pinned,
+                    "pin_bytes_per_second"_a = rates.pin_bytes_per_second,
+                    "h2d_bytes_per_second"_a = rates.h2d_bytes_per_second,
+                    "d2h_bytes_per_second"_a = rates.d2h_bytes_per_second,
+                    "both_bytes_per_second"_a = rates.both_bytes_per_second);
+  });
+}
 
 }  // namespace twinmem::python

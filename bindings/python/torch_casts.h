@@ -4,7 +4,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include <twinmem/stateful_tensor/device.h>
+#include <twinmem/runtime/runtime.h>
 
 #include "bind.h"
 
@@ -14,6 +14,10 @@ namespace twinmem::python {
 struct Token {
   std::shared_ptr<void> held;
 };
+
+using Named = std::vector<std::pair<std::string, at::Tensor>>;
+std::vector<NamedTensor> to_named(const Named& pairs);
+Named to_pairs(const std::vector<NamedTensor>& tensors);
 
 /// A Device, a name, or a torch.device.
 Device to_device(py::handle device);

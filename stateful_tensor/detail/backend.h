@@ -41,13 +41,15 @@ class Backend {
   [[nodiscard]] virtual std::int64_t total_bytes() const = 0;
   [[nodiscard]] virtual std::int64_t cap_bytes() const = 0;
   virtual void set_cap_bytes(std::int64_t bytes) = 0;
-  /// The part of the cap that cannot be counted on. Called between iterations.
+  /// The part of the cap that plans must leave free, for fragmentation and for other processes. It
+  /// is called between iterations.
   virtual std::int64_t measure_slack_bytes(bool /*steady*/) { return 0; }
   [[nodiscard]] virtual std::int64_t allocated_bytes() const = 0;
   [[nodiscard]] virtual bool owns(const c10::DataPtr& data) const = 0;
   [[nodiscard]] virtual c10::Allocator* allocator() const = 0;
   /// Throws OutOfMemoryError.
   virtual DeviceMemory allocate(std::int64_t bytes) = 0;
+  /// Takes charge of device memory that PyTorch has allocated on the compute stream.
   virtual DeviceMemory track(c10::DataPtr data, std::int64_t bytes) = 0;
   /// The compute stream must already wait for every copy that touches `memory`.
   virtual void release(DeviceMemory memory) = 0;
@@ -64,7 +66,16 @@ class Backend {
   virtual void record(Event event, Stream stream) = 0;
   virtual void wait(Stream stream, Event event) = 0;
   virtual bool done(Event event) = 0;
-  virtual void synchronize(Event event) = 0;
+  /// Holds the calling thread until `event`.
+  void synchronize(Event event) {
+    ++synchronizations_;
+    block_until(event);
+  }
+  /// How often a thread was held until the device caught up, for any reason. A steady iteration
+  /// never does that.
+  [[nodiscard]] virtual std::int64_t synchronizations() const { return synchronizations_; }
+  /// Whether work on the compute stream is being recorded into a graph instead of run.
+  [[nodiscard]] virtual bool capturing() const { return false; }
   virtual double seconds_between(Event start, Event stop) = 0;
   /// The stream gives the direction.
   virtual void copy(Stream stream, void* to, const void* from, std::int64_t bytes) = 0;
@@ -80,6 +91,11 @@ class Backend {
  protected:
   /// Shared, because allocations can outlive the backend.
   std::shared_ptr<Gauge> gauge_ = std::make_shared<Gauge>();
+
+ private:
+  virtual void block_until(Event event) = 0;
+
+  std::int64_t synchronizations_ = 0;
 };
 
 /// Zero in a build without CUDA.

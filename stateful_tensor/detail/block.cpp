@@ -13,7 +13,7 @@ namespace twinmem::detail {
 /// The context of a managed storage's DataPtr. Its deleter is how a block learns that the storage
 /// has died or been given other memory, so the block needs no reference that would keep it alive.
 struct Binding {
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  WeakStorage storage;
   std::int64_t offset = 0;
   Block* block = nullptr;
   /// The memory, once the block is gone.
@@ -60,10 +60,10 @@ Block::~Block() {
   }
 }
 
-Block* Block::of(const c10::StorageImpl& storage) {
-  // Not data_ptr(), which throws for the storages of fake tensors.
-  const c10::DataPtr& data = const_cast<c10::StorageImpl&>(storage)._mutable_data_ptr_no_checks();
-  const auto* binding = data.cast_context<Binding>(&Binding::release);
+Block* Block::of(const c10::Storage& storage) {
+  Lock::check_held();
+  if (!storage) return nullptr;
+  const auto* binding = unchecked_data_ptr(storage).cast_context<Binding>(&Binding::release);
   return binding != nullptr ? binding->block : nullptr;
 }
 
@@ -108,14 +108,14 @@ void Block::take_storages(Block& other, std::int64_t offset) {
   point_storages();
 }
 
-absl::InlinedVector<const c10::StorageImpl*, 1> Block::storages() const {
-  absl::InlinedVector<const c10::StorageImpl*, 1> addresses;
-  for (const Binding* binding : bindings_)
-    addresses.push_back(binding->storage._unsafe_get_target());
-  return addresses;
+absl::InlinedVector<StorageKey, 1> Block::storages() const {
+  absl::InlinedVector<StorageKey, 1> keys;
+  for (const Binding* binding : bindings_) keys.push_back(storage_key(binding->storage));
+  return keys;
 }
 
 void Block::point_storages() {
+  Lock::check_held();
   char* data = visible_data();
   for (Binding* binding : bindings_) {
     const auto storage = binding->live_storage();

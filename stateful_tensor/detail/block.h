@@ -4,9 +4,9 @@
 #include <memory>
 
 #include <absl/container/inlined_vector.h>
-#include <c10/core/Storage.h>
 
 #include <twinmem/stateful_tensor/detail/host/arena.h>
+#include <twinmem/stateful_tensor/detail/torch/internals.h>
 #include <twinmem/stateful_tensor/tensor_state.h>
 
 namespace twinmem::detail {
@@ -28,7 +28,7 @@ struct BlockHome {
   BlockOwner* owner = nullptr;
   std::shared_ptr<DeviceState> device;
   std::shared_ptr<HostArena> arena;
-  /// Takes the waits of the compute stream.
+  /// Times the waits of the compute stream.
   Stopwatch* stalls = nullptr;
 };
 
@@ -50,7 +50,7 @@ class Block {
   Block& operator=(const Block&) = delete;
 
   /// The block that `storage` points into, or null.
-  static Block* of(const c10::StorageImpl& storage);
+  static Block* of(const c10::Storage& storage);
 
   [[nodiscard]] BlockOwner* owner() const { return home_.owner; }
   [[nodiscard]] TensorId id() const { return id_; }
@@ -59,14 +59,7 @@ class Block {
   [[nodiscard]] bool has_host_copy() const { return host_ != nullptr; }
   [[nodiscard]] bool borrows() const { return static_cast<bool>(borrowed_); }
 
-  /// Tensors that twinmem does not see may share the storage, so a write can come at any time.
-  bool exposed = false;
-  /// Other tensors on its storages are twinmem's own, and are read only under a pin.
-  bool aliases_announced = false;
-  /// The CPU is far from done with it, so a copy to the device would hold up all those behind it.
-  bool awaits_cpu = false;
-
-  // The first copy.
+  // Giving the block its first copy, on the device or on the host.
   void take_device_memory(c10::DataPtr data);
   /// The caller's pageable memory serves as the host copy until the first fetch.
   void borrow_host_memory(c10::DataPtr data) { borrowed_ = std::move(data); }
@@ -79,8 +72,7 @@ class Block {
   c10::DataPtr bind(const c10::Storage& storage, std::int64_t offset);
   /// Moves the storages of `other`, whose values the caller has copied, to `offset` in this block.
   void take_storages(Block& other, std::int64_t offset);
-  /// The addresses of its storages, to be used as keys only.
-  [[nodiscard]] absl::InlinedVector<const c10::StorageImpl*, 1> storages() const;
+  [[nodiscard]] absl::InlinedVector<StorageKey, 1> storages() const;
 
   // Moves.
   void fetch();

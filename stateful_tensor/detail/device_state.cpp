@@ -36,6 +36,7 @@ void DeviceState::apply_caps() {
 }
 
 void DeviceState::refresh(bool steady) {
+  Lock::check_held();
   capacity_bytes_ = backend_->cap_bytes();
   slack_bytes_ = backend_->measure_slack_bytes(steady);
 }

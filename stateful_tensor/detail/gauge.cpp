@@ -28,7 +28,7 @@ void Gauge::report(std::int64_t allocated_bytes) {
 bool Gauge::reclaim(std::int64_t bytes) {
   if (in_forked_child()) return false;
   const Lock lock;
-  // The fullest manager gives first.
+  // The manager with the most evictable bytes is asked first.
   std::vector<Reclaimer*> order = reclaimers_;
   std::stable_sort(order.begin(), order.end(), [](const Reclaimer* a, const Reclaimer* b) {
     return a->reclaimable_bytes() > b->reclaimable_bytes();

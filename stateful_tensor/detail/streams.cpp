@@ -3,6 +3,7 @@
 #include <numeric>
 #include <thread>
 
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/streams.h>
 
 namespace twinmem::detail {
@@ -38,6 +39,7 @@ void Stopwatch::stop() {
 }
 
 bool Stopwatch::collect(bool wait) {
+  Lock::check_held();
   Backend& backend = streams_.backend_;
   for (; !pending_.empty(); pending_.pop_front()) {
     const auto [start, stop] = pending_.front();
@@ -68,6 +70,7 @@ Streams::~Streams() {
 }
 
 Event Streams::record_new(Stream stream, bool timed) {
+  Lock::check_held();
   auto& spare = timed ? spare_timed_ : spare_;
   if (spare.empty()) spare.push_back(backend_.create_event(timed));
   Event event = spare.back();
@@ -105,6 +108,7 @@ Fence Streams::run_on_cpu(std::function<void()> work) {
 }
 
 void Streams::order(Stream stream, Fence fence) {
+  Lock::check_held();
   Lane& other = lane(fence.stream);
   // Whatever is queued next follows the compute stream, and so all that it has waited for.
   if (fence.stream == stream || fence.number <= std::max(other.passed, other.awaited_by_compute)) {
@@ -145,6 +149,7 @@ Fence Streams::copy(Stream stream, void* to, const void* from, std::int64_t byte
 }
 
 void Streams::wait(Fence fence, Stopwatch* stalls) {
+  Lock::check_held();
   Lane& other = lane(fence.stream);
   if (fence.number <= std::max(other.passed, other.awaited_by_compute)) return;
   if (stalls != nullptr) stalls->start();
@@ -154,9 +159,9 @@ void Streams::wait(Fence fence, Stopwatch* stalls) {
 }
 
 void Streams::synchronize(Fence fence) {
+  Lock::check_held();
   Lane& own = lane(fence.stream);
   if (fence.number <= own.passed) return;
-  ++synchronizations_;
   backend_.synchronize(own.events[fence.number - own.passed - 1]);
   while (own.passed < fence.number) pass_front(own);
 }

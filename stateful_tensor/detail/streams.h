@@ -65,10 +65,8 @@ class Streams {
   void synchronize(Fence fence);
   void synchronize();
 
-  /// From the first large copies. Zero until one has finished.
+  /// The link's rate, from recent copies. It is zero until one has finished.
   double bytes_per_second(Stream stream);
-  /// How often the caller was held, which a steady iteration never does.
-  [[nodiscard]] std::int64_t synchronizations() const { return synchronizations_; }
   /// Puts a seeded random pause before each copy and each use, to bring races out. Zero turns it
   /// off.
   void inject_delays(double most_seconds, std::uint64_t seed);
@@ -98,7 +96,6 @@ class Streams {
   std::array<Lane, kStreamCount> lanes_;
   std::vector<Event> spare_;
   std::vector<Event> spare_timed_;
-  std::int64_t synchronizations_ = 0;
   double most_delay_seconds_ = 0;
   std::mt19937_64 random_{0};
 };

@@ -9,7 +9,10 @@ from twinmem._core import (
     IterationStats,
     Ledger,
     MemoryStats,
+    RankStats,
     SamplingMemoryMonitor,
+    ShardedParam,
+    ShardedTensor,
     StatefulTensor,
     StatefulTensorManager,
     SyncMemoryMonitor,
@@ -32,16 +35,12 @@ from twinmem._errors import (
     StateError,
 )
 from twinmem._kinds import TensorKind
+from twinmem._manage import manage
 from twinmem._placement import *  # noqa: F403
 from twinmem._report.report import Report, report
-from twinmem._runtime.runtime import Runtime, manage
-from twinmem._sharding.runtime import (
-    RankStats,
-    ShardedParam,
-    ShardedRuntime,
-    ShardedTensor,
-    Sharding,
-)
+from twinmem._runtime.runtime import Runtime
+from twinmem._sharding.options import Sharding
+from twinmem._sharding.runtime import ShardedRuntime
 from twinmem._tools.parameter_tracer import OpHook, ParameterTracer, TracedOp, TrainingPhase
 from twinmem._tools.plan import Plan, plan
 from twinmem._traces import *  # noqa: F403

@@ -105,7 +105,7 @@ void VirtualEngine::use(std::int64_t index) {
     tensors_[id].born = true;
     access = Access::Create;
   }
-  // A use of what is still pinned takes the pin over.
+  // If the tensor is still pinned by an earlier use, this use now holds that pin.
   if (std::exchange(tensors_[id].use, index) >= 0) {
     if (entry.writing) access = std::max(access, Access::Write);
     residency_.unpin(id);

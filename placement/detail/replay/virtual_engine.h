@@ -58,7 +58,7 @@ class VirtualEngine {
   std::shared_ptr<const Trace> trace_;
   PlacementLimits limits_;
   bool keeps_timeline_;
-  /// It records nothing, so the trace stays as it is.
+  /// Replay records no uses in it, so the trace stays as it is.
   Residency residency_{0};
   Planner planner_;
   Link h2d_;

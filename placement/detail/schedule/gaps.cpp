@@ -20,7 +20,7 @@ Gaps::Gaps(const Trace& trace) : gaps(trace.uses.size()) {
     ++period_count;
     non_model_bytes.push_back(trace.non_model_bytes[i]);
   }
-  // A free after the last use looks this up.
+  // This is needed for a tensor that is freed after its last use.
   period_of.push_back(period_count);
 
   struct Latest {

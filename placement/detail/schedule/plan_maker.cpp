@@ -94,7 +94,7 @@ std::vector<std::int32_t> PlanMaker::count_overflows(std::int64_t headroom_bytes
 }
 
 PlanMaker::Order PlanMaker::order(const Ranking& ranking) const {
-  // Room is dear only where it overflows. The other periods break ties.
+  // Memory has a cost only in the periods that overflow. The other periods only break ties.
   const std::vector<std::int32_t> before = count_overflows(0);
   const auto length = [&](std::int32_t i) {
     const Gap& gap = gaps_[i];
@@ -128,7 +128,7 @@ PlanMaker::Order PlanMaker::order(const Ranking& ranking) const {
 }
 
 std::vector<bool> PlanMaker::keep(const Order& order, std::int64_t headroom_bytes) const {
-  // Only the periods that overflow can refuse a gap.
+  // A gap can fail to fit only in the periods that overflow, so only those are checked.
   const std::vector<std::int32_t> before = count_overflows(headroom_bytes);
   std::vector<std::int64_t> free;
   for (std::int32_t period = 0; period < periods_; ++period) {

@@ -14,7 +14,7 @@
 namespace twinmem::detail {
 namespace {
 
-/// The one that wins most often comes first.
+/// The ranking that gives the best plan most often is tried first.
 constexpr std::array<Ranking, 3> kRankings = {{{32, 0.25, false}, {32, 0, false}, {6, 0.25, true}}};
 constexpr double kWriteBackShare = 0.5;
 /// Rates are mostly measured one way at a time. With both ways busy, each gets about this share.
@@ -191,7 +191,7 @@ Schedule make_schedule(const Trace& trace, const Gaps& gaps,
                   : Search(maker, pace, tries, least_move_volume(gaps, free),
                            *std::max_element(room_bytes.begin(), room_bytes.end()))
                         .run();
-  // The margins start fetches long before the link has to.
+  // `add_margins` starts fetches earlier than the link needs, so the busy periods are found first.
   const std::vector<std::int64_t> fetches = count_fetches(plan.absences, periods);
   add_margins(plan.absences, plan.room_bytes);
   if (!trace.period_seconds.empty() && stalls(plan.seconds, pace)) {

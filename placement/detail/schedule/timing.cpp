@@ -1,6 +1,3 @@
-// Both links serve copies in order, so fetches are ordered as their uses come, and drops as their
-// releases came. Each kind is then one queue, and timing is a matter of how far to advance the two
-// queues in each period. A "step" counts periods on through several iterations.
 #include <algorithm>
 #include <deque>
 #include <limits>
@@ -12,7 +9,8 @@
 namespace twinmem::detail {
 namespace {
 
-/// Goes round and round some of the absences, in the order of a period of theirs.
+/// Absences in the order of one of their periods. It repeats with each iteration. See Note [The
+/// timing simulation].
 class Queue {
  public:
   static constexpr std::int64_t kNoStep = std::numeric_limits<std::int32_t>::max();
@@ -97,8 +95,8 @@ std::vector<std::int64_t> fetch_room(const Queue& fetches, std::vector<std::int6
   return room;
 }
 
-/// Runs two iterations on a virtual clock. The first finds the state that a steady one starts from,
-/// and the second is made to end in that state again.
+/// Runs two iterations on a virtual clock. The second must end in the state that it started from,
+/// so it makes exactly one iteration's fetches.
 class Simulation {
  public:
   Simulation(std::vector<Absence>& absences, const std::vector<std::int64_t>& room,
@@ -160,7 +158,7 @@ class Simulation {
           under_way.emplace_back(link.copy(now, ordered->bytes), ordered->bytes);
           bytes += ordered->bytes;
         }
-        // What does not fit has made compute wait, and is over.
+        // If the write-backs overflow the room, compute waits until the oldest have ended.
         for (; bytes > room_[period]; under_way.pop_front()) {
           bytes -= under_way.front().second;
           link.busy_until =
@@ -248,8 +246,9 @@ class Simulation {
           lateness(period) + std::max(link_start(now_) + unqueued_seconds_ - next_period, 0.0);
       const std::int64_t missing = ahead_bytes_ + fetched_->bytes + leaving_bytes_ - room_[period];
       if (missing > 0) {
-        // Waiting for a write-back pays if the fetch then starts sooner, and would hold compute up
-        // for longer.
+        // Making room stalls compute until a write-back ends. That pays only if the fetch then
+        // starts within this period, and the stall is shorter than the one that a late fetch
+        // causes.
         const double room_at = freed_at(missing);
         if (room_at > now_ && (link_start(room_at) + unqueued_seconds_ >= next_period ||
                                compute_start(room_at) - compute_start(now_) >= late)) {
@@ -309,10 +308,12 @@ class Simulation {
   std::vector<double> leads_;
   std::vector<std::int64_t> fetch_room_;
   std::vector<Copy> copies_;
-  /// For each period, how many drops must be over, since the last of them is of a tensor freed
-  /// there.
+  /// For each period, how many drops must have happened. A tensor that is freed in a period must be
+  /// dropped by then, and so must all that are before it in the queue.
   std::vector<std::int64_t> ends_by_;
 
+  // How far each kind of event has got: a fetch is decided, queued on the link and then used; a
+  // dirty tensor is released, its write-back is started, and then it is dropped.
   Queue::Cursor fetched_{fetches_};
   Queue::Cursor queued_{fetches_};
   Queue::Cursor used_{fetches_};
@@ -320,7 +321,9 @@ class Simulation {
   Queue::Cursor written_{write_backs_};
   Queue::Cursor dropped_{write_backs_};
   std::int64_t last_fetch_ = kNever;
+  /// Fetched and not yet used.
   std::int64_t ahead_bytes_ = 0;
+  /// Released and not yet dropped.
   std::int64_t leaving_bytes_ = 0;
   double unqueued_seconds_ = 0;
   std::int64_t step_ = 0;

@@ -5,6 +5,32 @@
 
 #include <twinmem/placement/detail/schedule/gaps.h>
 
+// Note [The timing simulation]
+// ~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+// The schedule has chosen *which* tensors leave the device, and between which two uses. Each such
+// stay on the host is an `Absence`. This file decides *when* its copies run:
+//
+//     from        write_at        drop_at           fetch_at          to
+//      | released  | write-back... | on the host     | fetch...        | used again
+//      |<------ holds memory ----->|                 |<- holds memory ->|
+//
+// An early fetch and a late drop hide a copy behind compute, but both hold memory, and each period
+// has only so much *room* for tensors on their way.
+//
+// Each direction of the link serves its copies in order. So fetches are best started in the order
+// of their uses, and write-backs in the order of their releases. That makes two queues, and leaves
+// one question for each period: how far does each queue advance? The simulation answers it on a
+// virtual clock, with the traced compute times and the link's rates. In each period it
+//
+// 1. fetches what the period itself uses, and drops tensors until that fits, even if compute must
+//    wait for their write-backs;
+// 2. drops the tensors whose write-backs have ended;
+// 3. fetches ahead what would be late if it started one period later, as far as the room goes;
+// 4. starts the write-backs of the tensors that were just released.
+//
+// An absence can reach into the next iteration, as that of optimizer state does. So the simulation
+// runs two iterations: the first finds the state in which a steady one starts, and the second gives
+// the times. A *step* counts periods on through both.
 namespace twinmem::detail {
 
 /// A gap in which the tensor leaves the device. Its periods count as the gap's do.

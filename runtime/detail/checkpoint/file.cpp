@@ -9,6 +9,7 @@
 
 #include <twinmem/runtime/detail/checkpoint/file.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 
 namespace twinmem::detail {
 namespace {
@@ -17,6 +18,7 @@ namespace fs = std::filesystem;
 
 template <typename Call>
 auto uninterrupted(Call call) {
+  Lock::check_not_held();
   auto result = call();
   while (result < 0 && errno == EINTR) result = call();
   return result;

@@ -177,6 +177,10 @@ std::string make_header(const std::vector<std::pair<std::string, TensorType>>& t
   return std::string(length.begin(), length.end()) + content;
 }
 
+json parse_description(const std::string& json) {
+  return parsing("the extra data", "JSON", [&] { return parse_json(json); });
+}
+
 Index Index::parse(const std::string& content, const std::string& origin) {
   return parsing(origin, "a checkpoint index that this twinmem can read", [&] {
     const json root = parse_json(content);
@@ -202,7 +206,7 @@ Index Index::parse(const std::string& content, const std::string& origin) {
 std::string Index::dump() const {
   json root = {{"format", kFormat},
                {"version", kVersion},
-               {"extra", parsing("the extra data", "JSON", [&] { return parse_json(extra); })},
+               {"extra", parse_description(extra)},
                {"tensors", json::object()}};
   for (const auto& [section, tensors] : sections) {
     for (const auto& [name, tensor] : tensors) {

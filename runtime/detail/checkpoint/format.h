@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <c10/core/ScalarType.h>
+#include <nlohmann/json_fwd.hpp>
 
 #include <twinmem/runtime/detail/checkpoint/file.h>
 
@@ -57,7 +58,7 @@ struct StoredTensor {
 struct Index {
   /// By section, such as "model", and then by name. Tied names list the same parts.
   std::map<std::string, std::map<std::string, StoredTensor>> sections;
-  /// JSON that the caller gave.
+  /// JSON that describes the optimizers, the random state and the user's own data.
   std::string extra = "null";
 
   /// `origin` is for messages.
@@ -68,6 +69,9 @@ struct Index {
   /// Sorts the parts, and throws unless they cover each tensor exactly.
   void check_whole(const std::string& origin);
 };
+
+/// Parses a part of the index's description, which `Index::extra` holds.
+nlohmann::json parse_description(const std::string& json);
 
 /// The files that the `weight_map` of a Hugging Face index names.
 std::vector<std::string> files_in_weight_map(const File& file);

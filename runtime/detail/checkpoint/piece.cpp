@@ -3,19 +3,23 @@
 
 #include <twinmem/runtime/detail/checkpoint/piece.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/torch/internals.h>
 #include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
 
-void add_pieces(std::vector<Piece>& pieces, const std::string& section,
-                const std::vector<NamedTensor>& tensors) {
-  absl::flat_hash_map<const c10::TensorImpl*, std::size_t> places;
-  for (const auto& [name, tensor] : tensors) {
-    if (!tensor.defined()) fail<InvalidArgumentError>(name, " is no tensor");
-    const auto [place, is_new] = places.try_emplace(tensor.unsafeGetTensorImpl(), pieces.size());
-    if (is_new) pieces.push_back({section, {}, tensor, tensor.sizes().vec()});
-    pieces[place->second].names.push_back(name);
+std::vector<Piece> model_pieces(const ModelTensors& model) {
+  std::vector<Piece> pieces;
+  absl::flat_hash_map<TensorKey, std::size_t> places;
+  for (const auto* list : {&model.weights, &model.buffers}) {
+    for (const auto& [name, tensor] : *list) {
+      if (!tensor.defined()) fail<InvalidArgumentError>(name, " is no tensor");
+      const auto [place, is_new] = places.try_emplace(key_of(tensor), pieces.size());
+      if (is_new) pieces.push_back({kModelSection, {}, tensor, tensor.sizes().vec(), 0, tensor});
+      pieces[place->second].names.push_back(name);
+    }
   }
+  return pieces;
 }
 
 void check_piece(const Piece& piece) {

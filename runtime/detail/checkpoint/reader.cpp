@@ -42,6 +42,13 @@ std::vector<std::string> entry_points(const fs::path& folder) {
 
 }  // namespace
 
+std::string some_of(std::vector<std::string> names) {
+  const std::size_t count = names.size();
+  names.resize(std::min(count, kMostNamed));
+  return absl::StrJoin(names, ", ") +
+         (count > kMostNamed ? text(" and ", count - kMostNamed, " more") : "");
+}
+
 CheckpointReader::CheckpointReader(const fs::path& path) : origin_(path.string()) {
   std::error_code error;
   const bool is_folder = fs::is_directory(path, error);
@@ -80,6 +87,12 @@ const CheckpointReader::OpenFile& CheckpointReader::open(const std::string& name
   File file = File::open(folder_ / name);
   auto entries = read_header(file);
   return files_.emplace(name, OpenFile{std::move(file), std::move(entries)}).first->second;
+}
+
+const TensorType* CheckpointReader::type_of(const std::string& section,
+                                            const std::string& name) const {
+  const auto found = find({section, {name}});
+  return found.empty() ? nullptr : &found.front()->type;
 }
 
 std::vector<const StoredTensor*> CheckpointReader::find(const Piece& piece) const {
@@ -157,10 +170,8 @@ void CheckpointReader::check(const std::vector<Piece>& pieces, bool convert) {
     if (found.empty()) missing.push_back(piece.names[0]);
     for (const StoredTensor* stored : found) check_type(piece, stored->type, convert);
   }
-  if (const std::size_t count = missing.size(); count > 0) {
-    missing.resize(std::min(count, kMostNamed));
-    fail<InvalidArgumentError>(origin_, " lacks ", absl::StrJoin(missing, ", "),
-                               count > kMostNamed ? text(" and ", count - kMostNamed, " more") : "",
+  if (!missing.empty()) {
+    fail<InvalidArgumentError>(origin_, " lacks ", some_of(missing),
                                ". Build the model as it was when it was saved");
   }
   for (const Piece& piece : pieces) {

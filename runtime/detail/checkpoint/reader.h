@@ -10,6 +10,9 @@
 
 namespace twinmem::detail {
 
+/// The first few of `names` for a message, and how many more there are.
+std::string some_of(std::vector<std::string> names);
+
 /// Reads a checkpoint, or weights that another program saved as safetensors. Whatever does not fit
 /// or is damaged throws InvalidArgumentError.
 class TWINMEM_API CheckpointReader {
@@ -23,6 +26,10 @@ class TWINMEM_API CheckpointReader {
 
   [[nodiscard]] bool is_checkpoint() const { return is_checkpoint_; }
   [[nodiscard]] const Index& index() const { return index_; }
+
+  /// Null if there is no such tensor.
+  [[nodiscard]] const TensorType* type_of(const std::string& section,
+                                          const std::string& name) const;
 
   /// Makes sure that `read` will succeed: it compares names, shapes, dtypes and checksums. With
   /// `convert`, a floating-point tensor may be stored in another such type. The pieces may be on

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include <twinmem/runtime/detail/checkpoint/streaming.h>
-#include <twinmem/runtime/detail/engine/pins.h>
+#include <twinmem/runtime/detail/engine/engine.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
@@ -12,20 +12,13 @@ namespace {
 void exchange(const at::Tensor& tensor, std::int64_t first, const at::Tensor& staged, bool write) {
   const Lock lock;
   const auto bytes = static_cast<std::int64_t>(staged.nbytes());
-  std::int64_t begin = (tensor.storage_offset() + first) * tensor.element_size();
-  c10::Storage storage = tensor.storage();
-  if (Block* block = block_of(tensor); block != nullptr && block->on_device()) {
-    Engine& engine = engine_of(*block);
-    block->prepare(write);
-    if (write) engine.residency().mark_dirty(block->id());
-    engine.accounts().count_move(write ? Place::Device : Place::Host,
-                                 engine.residency().entry(block->id()).kind, bytes);
-  } else if (block != nullptr) {
-    begin += static_cast<const char*>(storage.data()) - block->visible_data();
-    storage = block->host_storage();
-  }
-  const at::Tensor there = bytes_of(storage, begin, begin + bytes);
+  const std::int64_t begin = (tensor.storage_offset() + first) * tensor.element_size();
   const at::Tensor here = bytes_of(staged.storage(), 0, bytes);
+  if (const Managed found = locate(tensor)) {
+    found.engine->exchange(tensor.storage(), begin, here, write);
+    return;
+  }
+  const at::Tensor there = bytes_of(tensor.storage(), begin, begin + bytes);
   (write ? there : here).copy_(write ? here : there);
 }
 
@@ -73,7 +66,7 @@ void stream_out(const at::Tensor& tensor, const SliceVisitor& take) {
 void stream_in(const at::Tensor& tensor, const SliceVisitor& fill) {
   if (tensor.numel() == 0) return;
   // A backward that still needs the old values must fail, as after any other write.
-  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  count_write(tensor);
   if (in_row_major_order(tensor)) {
     each_slice(tensor, [&](const at::Tensor& slice, std::int64_t first) {
       fill(slice, first);

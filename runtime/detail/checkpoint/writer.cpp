@@ -71,11 +71,11 @@ CheckpointWriter::CheckpointWriter(fs::path folder) : folder_(std::move(folder))
 }
 
 CheckpointWriter::~CheckpointWriter() {
-  close();
+  if (!committed_) remove_files(true);
 }
 
-std::string CheckpointWriter::write(const fs::path& folder, const std::string& id, int rank,
-                                    const std::vector<Piece>& pieces) {
+Index CheckpointWriter::write(const fs::path& folder, const std::string& id, int rank,
+                              const std::vector<Piece>& pieces) {
   std::map<std::string, std::vector<const Piece*>> sections;
   for (const Piece& piece : pieces) {
     check_piece(piece);
@@ -90,14 +90,10 @@ std::string CheckpointWriter::write(const fs::path& folder, const std::string& i
     index.merge(
         write_section(folder / text(section, "-rank", rank, kMark, id, ".safetensors"), members));
   }
-  return index.dump();
+  return index;
 }
 
-void CheckpointWriter::commit(const std::vector<std::string>& index_parts,
-                              const std::string& extra) {
-  if (!locked_folder_) fail<StateError>("the save into ", folder_.string(), " has ended");
-  Index index{.extra = extra};
-  for (const std::string& part : index_parts) index.merge(Index::parse(part, "a rank's index"));
+void CheckpointWriter::commit(Index index) {
   index.check_whole("the save");
   for (const auto& [section, tensors] : index.sections) {
     for (const auto& [name, tensor] : tensors) {
@@ -121,13 +117,8 @@ void CheckpointWriter::commit(const std::vector<std::string>& index_parts,
   remove_files(false);
 }
 
-void CheckpointWriter::close() noexcept {
-  if (locked_folder_ && !committed_) remove_files(true);
-  locked_folder_.reset();
-}
-
 void CheckpointWriter::remove_files(bool own) const {
-  // What cannot be removed now is only in the way, and the next save tries again.
+  // A file that cannot be removed only wastes space, and the next save tries again.
   std::error_code error;
   for (fs::directory_iterator file(folder_, error); !error && file != fs::directory_iterator();
        file.increment(error)) {

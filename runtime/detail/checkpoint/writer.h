@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <twinmem/runtime/detail/checkpoint/file.h>
+#include <twinmem/runtime/detail/checkpoint/format.h>
 #include <twinmem/runtime/detail/checkpoint/piece.h>
 
 namespace twinmem::detail {
@@ -15,22 +15,21 @@ namespace twinmem::detail {
 ///
 /// One process makes the writer. Each rank then calls `write` with its id, and that process
 /// commits.
-class TWINMEM_API CheckpointWriter {
+class CheckpointWriter {
  public:
   /// Creates the folder, and waits for any other save into it.
   explicit CheckpointWriter(std::filesystem::path folder);
+  /// Removes the files of this save unless it was committed.
   ~CheckpointWriter();
   CheckpointWriter(const CheckpointWriter&) = delete;
   CheckpointWriter& operator=(const CheckpointWriter&) = delete;
 
   [[nodiscard]] const std::string& id() const { return id_; }
   /// Writes a file for each section of `pieces`, and returns this rank's part of the index.
-  static std::string write(const std::filesystem::path& folder, const std::string& id, int rank,
-                           const std::vector<Piece>& pieces);
-  /// Takes every rank's part of the index, and any JSON. It removes the files of earlier saves.
-  void commit(const std::vector<std::string>& index_parts, const std::string& extra);
-  /// Removes the files of this save unless it was committed.
-  void close() noexcept;
+  static Index write(const std::filesystem::path& folder, const std::string& id, int rank,
+                     const std::vector<Piece>& pieces);
+  /// Takes the index of all ranks' files. It removes the files of earlier saves.
+  void commit(Index index);
 
  private:
   void remove_files(bool own) const;

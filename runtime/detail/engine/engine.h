@@ -1,150 +1,270 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
+
 #include <twinmem/placement/detail/planner.h>
+#include <twinmem/runtime/detail/engine/clients.h>
 #include <twinmem/runtime/detail/engine/transfers.h>
+#include <twinmem/runtime/detail/engine/turn.h>
 #include <twinmem/runtime/manager.h>
 #include <twinmem/tracer/detail/collector.h>
 #include <twinmem/tracer/detail/period_timer.h>
 
-namespace at {
-class Tensor;
-}
-
 namespace twinmem::detail {
 
 class Engine;
-class RuntimeCore;
 
 struct Request {
   TensorId id = 0;
   Access access = Access::Read;
 };
 
-/// Pins that the engine's client can give up when nothing else makes room.
-class PinHolder {
+/// A part of an upper layer that an engine consults. It is called with the Lock held.
+class EngineClient {
  public:
-  virtual ~PinHolder() = default;
-  /// Returns whether any pin was released.
-  virtual bool release_spare_pins() = 0;
+  virtual ~EngineClient() = default;
+  /// These tensors are about to be read or written. The client may use the engine.
+  virtual void before_use(Engine& /*engine*/, std::span<const Request> /*requests*/) {}
+  /// Nothing else makes room, so the client gives up the pins that it can do without.
+  virtual void release_spare_pins() {}
+  /// Whether a tensor was written outside any use. It is asked before a clean tensor is evicted.
+  virtual bool written_unannounced(TensorId /*id*/) { return false; }
 };
 
-/// Updates that an optimizer has put off until their tensors are needed. Calls hold the Lock.
-class DeferredWork {
- public:
-  virtual ~DeferredWork() = default;
-  /// Called before the tensors are pinned. It may use the engine.
-  virtual void before_use(Engine& engine, std::span<const Request> requests) = 0;
-  /// Backward has made or added to `weight.grad()`.
-  virtual void gradient_arrived(const at::Tensor& weight) = 0;
-  /// Runs all that is put off.
-  virtual void settle() = 0;
-  /// Lets go of all that refers to `engine`, which stops managing.
-  virtual void forget(Engine& engine) = 0;
+/// Which engine manages a storage, and under which id. Several storages have one id if they are in
+/// a pack. It is good for as long as the Lock is held.
+struct Managed {
+  Engine* engine = nullptr;
+  TensorId id = -1;
+
+  explicit operator bool() const { return engine != nullptr; }
+  [[nodiscard]] const Residency::Entry& entry() const;
 };
 
-/// One manager's working parts: it takes uses, has the planner decide, and carries the decisions
-/// out. Calls need the Lock.
+/// The result is false for memory that no engine manages. Needs the Lock.
+Managed locate(const c10::Storage& storage);
+inline Managed locate(const at::Tensor& tensor) {
+  return locate(storage_of(tensor));
+}
+
+/// An engine's model data at one moment.
+struct Usage {
+  /// All of it that is on the device.
+  std::int64_t device_bytes = 0;
+  /// The part of that which is in use.
+  std::int64_t pinned_bytes = 0;
+  /// The part of that which never leaves, such as the model's buffers.
+  std::int64_t fixed_bytes = 0;
+  /// What is only on the host.
+  std::int64_t host_bytes = 0;
+};
+
+/// A tensor that work on the CPU reads or writes.
+struct HostAccess {
+  at::Tensor tensor;
+  bool write = false;
+};
+
+/// Places the tensors of one manager: it takes uses, has the planner decide, and carries the
+/// decisions out. Only the engine changes blocks, keeps the books and counts moves. Each operation
+/// checks first, then moves, then counts, so one that throws has lost nothing. Calls need the Lock.
+///
+/// A tensor's *payload* is the block that holds its bytes. An id outlives its payloads.
 class Engine final : public BlockOwner,
                      public Reclaimer,
                      public std::enable_shared_from_this<Engine> {
  public:
+  /// Who ends the life of a payload.
+  enum class Payloads : std::uint8_t {
+    /// It goes with its last storage, and small ones may be put into packs.
+    FollowStorages,
+    /// It stays until `remove`.
+    Explicit
+  };
+
   /// The engine may be dropped from any thread.
   static std::shared_ptr<Engine> create(const Device& device,
                                         std::shared_ptr<PlacementPolicy> policy,
-                                        const Limits& limits);
+                                        const Limits& limits, Payloads payloads);
   ~Engine() override;
 
-  /// Throws if the caller may not change anything: it is the policy, or a forked process.
-  void check_callable(const char* operation) const;
+  // The engine's life, and its callers (engine.cpp).
 
-  // Payloads.
-  /// An id of this name and kind that has no payload, new if need be. A gradient is a new storage
-  /// each iteration, but must keep its id for the trace to hold.
-  TensorId vacant_id(const std::string& name, TensorKind kind);
-  /// Makes `block` its tensor's payload without a use. Only the hard limits cause evictions.
-  void admit(std::unique_ptr<Block> block);
-  /// The same for a block that the iteration has just made on the device. It is a use.
-  void admit_created(std::unique_ptr<Block> block);
-  /// Makes room, then a new managed storage without values. It is a use, and stays pinned.
-  c10::Storage make_pinned(const std::string& name, TensorKind kind, std::int64_t bytes);
-  /// A new managed storage of zeros. It is no use.
+  void add_client(const std::shared_ptr<EngineClient>& client) { clients_.add(client); }
+  /// Waits for the caller's turn. Throws if the caller may not change anything, because it is the
+  /// policy or a forked process.
+  void check_callable(const char* operation) const;
+  /// Gives up the Lock for as long as another thread is in `wait_unlocked`. Returns whether it did.
+  bool await_turn() const;
+  /// Runs `wait` without the Lock, even in the middle of an operation. See `Turn`.
+  void wait_unlocked(absl::FunctionRef<void()> wait);
+  void end_iteration();
+  /// Lets a trace from an earlier run stand in for the warm-up. `source` is for messages.
+  void follow_saved_trace(const Trace& saved, const std::string& source);
+  /// Gives the allocator's cap back.
+  void lift_cap() { cap_.reset(); }
+  /// Stops managing. Storages keep the memory that they point at.
+  void shut_down();
+
+  // Making and ending payloads (payloads.cpp). Unless one says so, it is not a use: it does not
+  // enter the compute list, and only the hard limits make it evict.
+
+  /// A new id, without a payload.
+  TensorId add_tensor(const std::string& name, TensorKind kind);
+  /// Manages a storage on the device where it is. With `is_new`, the iteration has just made it,
+  /// and that is a use. Otherwise the storage is *exposed* if other tensors share it: they lack the
+  /// dispatch key, so a write may come at any time.
+  void take_storage(const c10::Storage& storage, const std::string& name, TensorKind kind,
+                    bool is_new);
+  /// A managed storage with a copy of `values`, which are bytes. They are on the meta device if
+  /// there are none yet. The copy is on the host, unless the values are on a GPU or the host is
+  /// full.
+  c10::Storage make_copy(const std::string& name, TensorKind kind, const at::Tensor& values);
   c10::Storage make_zeros(const std::string& name, TensorKind kind, std::int64_t bytes,
                           Place place);
+  /// A payload on the device with no values and no storage. It is a use, and stays pinned until the
+  /// caller unpins it.
+  TensorId make_pinned(const std::string& name, TensorKind kind, std::int64_t bytes);
+  /// Makes the memory of `values` the payload of `id`, without taking their storage over.
+  void borrow(TensorId id, const at::Tensor& values);
+  /// A new storage on all of a payload.
+  c10::Storage make_storage(TensorId id);
+  /// Points an existing storage into a payload.
+  void bind_storage(TensorId id, const c10::Storage& storage, std::int64_t offset_bytes);
+  /// Ends a payload. Storages that are still alive take its memory with them.
   void remove(TensorId id);
-  /// Counts device memory that the caller allocates and that never leaves.
+  /// Ends a payload and frees its memory at once. Its storages are left without any.
+  void discard(TensorId id);
+  /// Counts device memory that the caller has allocated and that never leaves.
   void add_fixed_bytes(std::int64_t bytes);
-  /// Moves a tensor on the user's word.
-  void move(TensorId id, Place place);
+  /// Returns free pinned memory to the system.
+  void trim_host();
 
-  // Uses.
+  // Uses and moves (uses.cpp).
+
+  /// Tells the clients of a use, pins its tensors and adjusts. If that fails, none stays pinned.
+  void acquire(std::span<const Request> requests);
+  /// Only tells the clients. It is for an access that bypasses the device, or may come with no op.
+  void announce(Request request);
+  /// Pins a tensor. It is usable after the next `adjust`.
   void pin(Request request);
-  void unpin(TensorId id) { residency_.unpin(id); }
+  void unpin(TensorId id);
   /// Evicts and fetches, so that all pinned tensors are usable on the compute stream.
   void adjust();
-  /// Pins and adjusts. If that fails, nothing stays pinned.
-  void acquire(std::span<const Request> requests);
+  /// Moves a tensor whatever the policy would say.
+  void move(TensorId id, Place place);
+  /// Evicts every tensor that is not pinned.
+  void evict_all();
+  /// Queues a copy to the host unless the copy there is valid. The tensor stays on the device.
+  void write_back(TensorId id);
+  /// Orders the compute stream after the copies of a tensor on the device, outside an adjustment.
+  void prepare(TensorId id, bool write);
+  /// The open or the last use of a tensor writes it after all.
+  void mark_written(TensorId id);
+  /// A kernel has written a tensor through a raw pointer, during a use that was only to read it.
+  void note_raw_write(TensorId id);
+  /// Throws StateError, which names `what`, while a CUDA graph is being captured.
+  void refuse_capture(const std::string& what) const;
+
+  // Reaching bytes where they are (direct_access.cpp). None of this is a use.
+
+  /// The address of a pinned tensor.
+  [[nodiscard]] void* address(TensorId id) const;
+  /// The host copy of an evicted tensor as CPU memory. It is null while the payload is borrowed.
+  c10::Storage host_storage(TensorId id);
+  /// Copies between `staged`, which are bytes on the CPU, and a managed storage from its byte
+  /// `begin` on. With `write`, the storage is the target.
+  void exchange(const c10::Storage& storage, std::int64_t begin, const at::Tensor& staged,
+                bool write);
+  /// `target.copy_(source)` for tensors that the engine does not place, counted as a move to `to`.
+  void copy_across(Place to, TensorKind kind, const at::Tensor& target, const at::Tensor& source);
+  /// Queues a copy between the caller's device memory and a part of an evicted tensor.
+  Fence copy_slice(Place to, const at::Tensor& evicted, std::int64_t offset_bytes,
+                   void* device_data, std::int64_t bytes);
+  /// Queues a copy of a small tensor on the device into pinned memory, for `work_on_host`.
+  HostArena::Lease copy_to_host(const at::Tensor& bytes);
+  /// Queues `work` on the CPU stream. It gets the address of each tensor's host copy, and may read
+  /// `input`. It must not throw. The device copy of a written tensor is stale until `reload`.
+  Fence work_on_host(std::span<const HostAccess> accesses, HostBuffer& input,
+                     std::function<void(std::span<void* const>)> work);
+  /// Keeps a tensor from being prefetched until `reload`. Work on the CPU is still queued for it,
+  /// so its copy would hold up every later copy to the device.
+  void postpone_prefetch(TensorId id);
+  /// Starts to bring a stale device copy up to date. The next use would do it otherwise.
+  void reload(TensorId id);
+  /// Holds the compute stream until `fence`, and counts that as a stall.
+  void wait(Fence fence);
+
+  // Questions.
+
+  [[nodiscard]] const Residency::Entry& entry(TensorId id) const { return residency_.entry(id); }
+  [[nodiscard]] const std::string& name(TensorId id) const { return residency_.name(id); }
+  /// See `take_storage`.
+  [[nodiscard]] bool exposed(TensorId id) const { return transfers_.exposed(id); }
+  [[nodiscard]] absl::InlinedVector<StorageKey, 1> storages(TensorId id) const;
   /// Whether `requests` fit the hard limits beside what is pinned.
   [[nodiscard]] bool fits(std::span<const Request> requests) const;
   /// The most that one use can pin now, by the hard limits.
   [[nodiscard]] std::int64_t pinnable_bytes() const;
-
-  // Deferred work.
-  /// `work` is called for as long as it lives. Adding it again changes nothing.
-  void defer(const std::shared_ptr<DeferredWork>& work);
-  /// Runs what is put off for one tensor, as a read of it would, or for all.
-  void settle(TensorId id);
-  void settle();
-  /// Settles, and has the work let go of the tensors.
-  void end_deferring();
-  void gradient_arrived(const at::Tensor& weight);
-  /// Whether any engine has work put off. It needs no Lock.
-  static bool any_deferred() { return deferred_count > 0; }
-  static inline std::atomic<std::int64_t> deferred_count{0};
-
-  /// `with_new_trace` runs once the trace is final. What it moves counts for the ending iteration.
-  void end_iteration(const std::function<void()>& with_new_trace = nullptr);
+  /// Throws OutOfMemoryError unless the limits allow `bytes` on the device at once. The message
+  /// reads "<limit> is ..., but <need>. Raise it to at least ... bytes<way_out>".
+  void check_limit(std::int64_t bytes, const std::string& need,
+                   const std::string& way_out = "") const;
+  /// Throws HostMemoryError unless `bytes` more of model data fit on the device and the host
+  /// together. `freed_host_bytes` is RAM that the caller is about to give up.
+  void check_total(std::int64_t bytes, std::int64_t freed_host_bytes) const;
+  [[nodiscard]] Usage usage() const;
+  [[nodiscard]] PlacementLimits limits() const;
+  [[nodiscard]] const Accounts& statistics() const { return accounts_; }
+  [[nodiscard]] const MemoryStats& memory_stats() const { return collector_.stats(); }
+  [[nodiscard]] bool warmup() const { return !residency_.list().trace(); }
   /// The trace, with its times if the device has got that far or if `wait`.
   std::shared_ptr<const Trace> trace(bool wait);
   [[nodiscard]] bool times_settled() const { return timer_.settled(); }
-  /// Gives the allocator's cap back and stops evicting. Storages keep the memory they point at.
-  void shut_down();
-  void lift_cap() { cap_.reset(); }
-
+  [[nodiscard]] const PlacementPolicy& policy() const { return planner_.policy(); }
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] Backend& backend() const { return state_.backend(); }
-  [[nodiscard]] PlacementLimits limits() const;
-  [[nodiscard]] const PlacementPolicy& policy() const { return planner_.policy(); }
-  [[nodiscard]] Residency& residency() { return residency_; }
-  [[nodiscard]] Transfers& transfers() { return transfers_; }
-  [[nodiscard]] Accounts& accounts() { return accounts_; }
-  [[nodiscard]] const MemoryStats& memory_stats() const { return collector_.stats(); }
-
-  PinHolder* pin_holder = nullptr;
-  /// The open runtime that the engine works for, if any.
-  RuntimeCore* runtime = nullptr;
-  /// Whether a payload goes when its last storage dies.
-  bool follows_storages = true;
 
  private:
-  class Change;
+  /// Brackets a change of the model data on the device, so that the collector can tell the peaks of
+  /// model and non-model memory apart. Changes nest.
+  class Change {
+   public:
+    explicit Change(Engine& engine);
+    ~Change();
+    Change(const Change&) = delete;
+    Change& operator=(const Change&) = delete;
 
-  Engine(const Device& device, std::shared_ptr<PlacementPolicy> policy, const Limits& limits);
+   private:
+    Engine& engine_;
+  };
+
+  Engine(const Device& device, std::shared_ptr<PlacementPolicy> policy, const Limits& limits,
+         Payloads payloads);
   [[nodiscard]] Conditions conditions() const;
-  void carry_out(const Decision& decision);
-  void prefetch(const std::vector<TensorId>& ids);
-  void fetch_demanded(TensorId id);
-  void make_room(std::int64_t bytes, bool allocated, const std::string& what);
+  /// Whether another thread waits in the middle of a change, which nothing else may disturb.
+  [[nodiscard]] bool change_interrupted() const {
+    return turn_.kept_by_other() && change_depth_ > 0;
+  }
 
-  template <typename Call>
-  void each_deferred(Call call);
+  TensorId vacant_id(const std::string& name, TensorKind kind);
+  void make_room(std::int64_t bytes, bool allocated, const std::string& what);
+  void admit(std::unique_ptr<Block> block, bool exposed = false);
+  void admit_pinned(std::unique_ptr<Block> block);
+
+  void carry_out(const Decision& decision);
+  void fetch_demanded(TensorId id);
+  void prefetch(const std::vector<TensorId>& ids);
+  void release_spare_pins();
+  bool written_unannounced(TensorId id) const;
 
   void block_emptied(Block& block) override;
   void block_reloaded(Block& block) override;
@@ -154,6 +274,7 @@ class Engine final : public BlockOwner,
 
   Device device_;
   DeviceState& state_;
+  Payloads payloads_;
   std::int64_t model_data_limit_bytes_;
   Residency residency_;
   Planner planner_;
@@ -162,16 +283,24 @@ class Engine final : public BlockOwner,
   Collector collector_;
   PeriodTimer timer_;
   std::optional<DeviceState::Cap> cap_;
+  Clients<EngineClient> clients_;
+  Turn turn_;
   absl::flat_hash_map<std::string, std::vector<TensorId>> ids_by_name_;
-  std::vector<std::weak_ptr<DeferredWork>> deferred_;
-  /// Pinned since the last adjustment.
+  /// The tensors that were pinned since the last adjustment.
   std::vector<TensorId> unprepared_;
-  /// Prefetches that were put off, since their blocks awaited the CPU or memory was short.
+  /// Prefetches that were postponed, or that found no memory. The next adjustment tries them again.
   std::vector<TensorId> late_prefetches_;
-  /// Allocated already, but waiting for room in the books.
+  /// The payloads whose last storage died while the turn was kept.
+  std::vector<TensorId> emptied_;
+  /// A new tensor that is allocated already, and waits for room in the books.
   std::int64_t arriving_bytes_ = 0;
   int change_depth_ = 0;
   bool prefetching_ = false;
+  bool packed_ = false;
 };
+
+inline const Residency::Entry& Managed::entry() const {
+  return engine->entry(id);
+}
 
 }  // namespace twinmem::detail

@@ -28,79 +28,8 @@ std::int64_t least_spare_bytes(const Trace& trace, const PlacementLimits& limits
   return spare;
 }
 
-/// Tensors share a pack only if they are of one kind and all frozen or all written.
-std::vector<std::vector<TensorId>> choose_members(Engine& engine, const Trace& trace) {
-  // A pack is a small part of the spare room, so that an op which fitted before still does when
-  // its tensors bring their packs along.
-  const std::int64_t pack_bytes =
-      std::min(kMostPackBytes, least_spare_bytes(trace, engine.limits()) / 8);
-  std::vector<bool> written(trace.tensors.size());
-  std::vector<bool> passed(trace.tensors.size());
-  for (const TensorUse& use : trace.uses)
-    written[use.id] = written[use.id] || use.access != Access::Read;
-  for (const TensorFree& freed : trace.frees) passed[freed.id] = true;
-
-  struct Open {
-    std::vector<TensorId> ids;
-    std::int64_t bytes = 0;
-  };
-  std::map<std::pair<TensorKind, bool>, Open> open;
-  std::vector<std::vector<TensorId>> packs;
-  for (const TensorUse& use : trace.uses) {
-    if (passed[use.id]) continue;
-    passed[use.id] = true;
-    const auto& entry = engine.residency().entry(use.id);
-    const std::int64_t bytes = round_up(entry.bytes, HostArena::kAlignment);
-    const bool lasting =
-        entry.kind == TensorKind::Weight || entry.kind == TensorKind::OptimizerState;
-    if (!entry.present || entry.pins > 0 || !lasting || bytes * kLeastMembers > pack_bytes ||
-        engine.transfers().block(use.id)->exposed) {
-      continue;
-    }
-    Open& pack = open[{entry.kind, written[use.id]}];
-    if (pack.bytes + bytes > pack_bytes) packs.push_back(std::exchange(pack, {}).ids);
-    pack.ids.push_back(use.id);
-    pack.bytes += bytes;
-  }
-  for (auto& [key, pack] : open) {
-    if (pack.ids.size() > 1) packs.push_back(std::move(pack.ids));
-  }
-  return packs;
-}
-
-TensorId merge(Engine& engine, const std::vector<TensorId>& members) {
-  Residency& residency = engine.residency();
-  Transfers& transfers = engine.transfers();
-  std::vector<std::int64_t> offsets;
-  std::vector<TensorId> resident;
-  std::int64_t bytes = 0;
-  for (const TensorId id : members) {
-    offsets.push_back(round_up(bytes, HostArena::kAlignment));
-    bytes = offsets.back() + residency.entry(id).bytes;
-    if (residency.entry(id).on_device) resident.push_back(id);
-  }
-  const TensorId id =
-      residency.add(text(residency.name(members[0]), " and ", members.size() - 1, " more"),
-                    residency.entry(members[0]).kind);
-  auto pack = transfers.new_block(id, bytes);
-  pack->reserve_host();
-  transfers.evict(resident);
-  char* data = pack->host_data();
-  for (std::size_t i = 0; i < members.size(); ++i) {
-    Block& member = *transfers.block(members[i]);
-    std::memcpy(data + offsets[i], member.host_data(), member.bytes());
-  }
-  for (std::size_t i = 0; i < members.size(); ++i) {
-    pack->take_storages(*transfers.block(members[i]), offsets[i]);
-    transfers.remove(members[i]);
-  }
-  transfers.install(std::move(pack), Place::Host);
-  residency.set_members(id, members);
-  return id;
-}
-
-/// The trace as it would have been with each id replaced. A use of what is already pinned is no
-/// use.
+/// The trace as it would have been with each id replaced. If a pack is pinned already, the use of
+/// another of its members does not enter the compute list.
 Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Residency& residency) {
   Trace trace{.tensors = old.tensors,
               .frees = old.frees,
@@ -145,55 +74,124 @@ Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Resid
   return trace;
 }
 
-/// Whether the members are there, free to move, and as large as when the pack was traced.
-bool can_restore(Engine& engine, const TracedTensor& pack) {
+}  // namespace
+
+bool Packer::movable(TensorId id) const {
+  const auto& entry = residency_.entry(id);
+  return entry.present && entry.pins == 0 && !transfers_.exposed(id);
+}
+
+/// Tensors share a pack only if they are of one kind and all frozen or all written.
+std::vector<std::vector<TensorId>> Packer::choose_members(const Trace& trace) const {
+  // A pack is a small part of the spare room, so that an op which fitted before still does when
+  // its tensors bring their packs along.
+  const std::int64_t pack_bytes = std::min(kMostPackBytes, least_spare_bytes(trace, limits_) / 8);
+  std::vector<bool> written(trace.tensors.size());
+  std::vector<bool> passed(trace.tensors.size());
+  for (const TensorUse& use : trace.uses)
+    written[use.id] = written[use.id] || use.access != Access::Read;
+  for (const TensorFree& freed : trace.frees) passed[freed.id] = true;
+
+  struct Open {
+    std::vector<TensorId> ids;
+    std::int64_t bytes = 0;
+  };
+  std::map<std::pair<TensorKind, bool>, Open> open;
+  std::vector<std::vector<TensorId>> packs;
+  for (const TensorUse& use : trace.uses) {
+    if (passed[use.id]) continue;
+    passed[use.id] = true;
+    const auto& entry = residency_.entry(use.id);
+    const std::int64_t bytes = round_up(entry.bytes, HostArena::kAlignment);
+    const bool lasting =
+        entry.kind == TensorKind::Weight || entry.kind == TensorKind::OptimizerState;
+    if (!lasting || !movable(use.id) || bytes * kLeastMembers > pack_bytes) continue;
+    Open& pack = open[{entry.kind, written[use.id]}];
+    if (pack.bytes + bytes > pack_bytes) packs.push_back(std::exchange(pack, {}).ids);
+    pack.ids.push_back(use.id);
+    pack.bytes += bytes;
+  }
+  for (auto& [key, pack] : open) {
+    if (pack.ids.size() > 1) packs.push_back(std::move(pack.ids));
+  }
+  return packs;
+}
+
+TensorId Packer::merge(const std::vector<TensorId>& members) {
+  std::vector<std::int64_t> offsets;
+  std::vector<TensorId> resident;
+  std::int64_t bytes = 0;
+  for (const TensorId id : members) {
+    offsets.push_back(round_up(bytes, HostArena::kAlignment));
+    bytes = offsets.back() + residency_.entry(id).bytes;
+    if (residency_.entry(id).on_device) resident.push_back(id);
+  }
+  const TensorId id =
+      residency_.add(text(residency_.name(members[0]), " and ", members.size() - 1, " more"),
+                     residency_.entry(members[0]).kind);
+  auto pack = transfers_.new_block(id, bytes);
+  pack->reserve_host();
+  transfers_.evict(resident);
+  char* data = pack->host_data();
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    Block& member = *transfers_.block(members[i]);
+    std::memcpy(data + offsets[i], member.host_data(), member.bytes());
+  }
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    pack->take_storages(*transfers_.block(members[i]), offsets[i]);
+    transfers_.remove(members[i]);
+  }
+  transfers_.install(std::move(pack), Place::Host);
+  residency_.set_members(id, members);
+  return id;
+}
+
+/// Whether all members of a traced pack exist, are unpinned and have their traced sizes.
+bool Packer::can_restore(const TracedTensor& pack) const {
   std::int64_t bytes = 0;
   for (const TensorId id : pack.members) {
-    const auto& entry = engine.residency().entry(id);
-    if (!entry.present || entry.pins > 0 || engine.transfers().block(id)->exposed) return false;
-    bytes = round_up(bytes, HostArena::kAlignment) + entry.bytes;
+    if (!movable(id)) return false;
+    bytes = round_up(bytes, HostArena::kAlignment) + residency_.entry(id).bytes;
   }
   return !pack.members.empty() && bytes == pack.bytes;
 }
 
-}  // namespace
-
-void restore_packs(Engine& engine) {
-  const std::shared_ptr<const Trace> trace = engine.residency().list().trace();
+void Packer::restore_packs() {
+  const std::shared_ptr<const Trace> trace = residency_.list().trace();
   // Packs that were sized for a higher limit could keep an op from fitting.
-  if (least_spare_bytes(*trace, engine.limits()) < 0) return;
+  if (least_spare_bytes(*trace, limits_) < 0) return;
   try {
     for (const TracedTensor& pack : trace->tensors) {
-      if (can_restore(engine, pack)) merge(engine, pack.members);
+      if (can_restore(pack)) merge(pack.members);
     }
   } catch (const Error& error) {
     log(LogLevel::Info, "some small tensors stay on their own: ", error.what());
   }
-  // Setting it again forgets the members' departure, which was no part of an iteration.
-  engine.residency().list().set_trace(trace);
+  // Merging removed the members, which must not count as a departure from the trace.
+  residency_.list().set_trace(trace);
 }
 
-void pack_small_tensors(Engine& engine) {
-  ComputeList& list = engine.residency().list();
+void Packer::pack_small_tensors() {
+  ComputeList& list = residency_.list();
   const std::shared_ptr<const Trace> trace = list.trace();
   if (std::any_of(trace->tensors.begin(), trace->tensors.end(),
                   [](const TracedTensor& tensor) { return !tensor.members.empty(); })) {
-    restore_packs(engine);
+    restore_packs();
     return;
   }
-  const auto packs = choose_members(engine, *trace);
+  const auto packs = choose_members(*trace);
   if (packs.empty()) return;
   std::vector<TensorId> new_id(trace->tensors.size());
   std::iota(new_id.begin(), new_id.end(), 0);
   try {
     for (const auto& members : packs) {
-      const TensorId pack = merge(engine, members);
+      const TensorId pack = merge(members);
       for (const TensorId id : members) new_id[id] = pack;
     }
   } catch (const Error& error) {
     log(LogLevel::Info, "some small tensors stay on their own: ", error.what());
   }
-  list.set_trace(std::make_shared<Trace>(renamed(*trace, new_id, engine.residency())));
+  list.set_trace(std::make_shared<Trace>(renamed(*trace, new_id, residency_)));
 }
 
 }  // namespace twinmem::detail

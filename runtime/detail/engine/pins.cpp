@@ -3,24 +3,16 @@
 #include <ATen/core/Tensor.h>
 
 #include <twinmem/runtime/detail/engine/pins.h>
-#include <twinmem/runtime/detail/sharding/hooks.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 
 namespace twinmem::detail {
 
-Block* block_of(const at::Tensor& tensor) {
-  if (!tensor.defined()) return nullptr;
-  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  return storage ? Block::of(*storage.unsafeGetStorageImpl()) : nullptr;
-}
-
 void Pins::add(const at::Tensor& tensor, Access access) {
-  if (ShardHooks* hooks = shard_hooks) {
-    if (auto whole = hooks->gather(tensor, access)) gathered_.push_back(std::move(whole));
-  }
-  const Block* block = block_of(tensor);
-  if (block == nullptr) return;
-  Engine& engine = engine_of(*block);
+  Managed found = locate(tensor);
+  // The thread that had the turn may have put the tensor into a pack, or closed the engine.
+  while (found && found.engine->await_turn()) found = locate(tensor);
+  if (!found) return;
+  Engine& engine = *found.engine;
   auto* pins = std::find_if(by_engine_.begin(), by_engine_.end(),
                             [&](const EnginePins& other) { return other.engine.get() == &engine; });
   if (pins == by_engine_.end()) {
@@ -31,11 +23,11 @@ void Pins::add(const at::Tensor& tensor, Access access) {
   // A pack's members follow each other, and must count once towards what has to fit.
   for (Request& request :
        std::span(pins->requests).last(std::min<std::size_t>(pins->requests.size(), 16))) {
-    if (request.id != block->id()) continue;
+    if (request.id != found.id) continue;
     request.access = std::max(request.access, access);
     return;
   }
-  pins->requests.push_back({block->id(), access});
+  pins->requests.push_back({found.id, access});
 }
 
 bool Pins::fit() const {

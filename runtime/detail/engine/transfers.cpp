@@ -6,25 +6,25 @@
 
 namespace twinmem::detail {
 
-void Transfers::install(std::unique_ptr<Block> block, Place place) {
+void Transfers::install(std::unique_ptr<Block> block, Place place, bool exposed) {
   const TensorId id = block->id();
   remove(id);
-  if (id >= std::ssize(blocks_)) blocks_.resize(id + 1);
+  if (id >= std::ssize(payloads_)) payloads_.resize(id + 1);
   residency_.set_payload(id, block->bytes(), place);
-  blocks_[id] = std::move(block);
+  payloads_[id] = {std::move(block), exposed};
   note_levels();
 }
 
 void Transfers::remove(TensorId id) {
   if (block(id) == nullptr) return;
-  blocks_[id].reset();
+  payloads_[id].block.reset();
   residency_.clear_payload(id);
 }
 
 void Transfers::fetch(TensorId id) {
   const ProfilerRange range("twinmem::fetch");
-  Block& moving = *blocks_[id];
-  // A tensor that is born on the device only had to wait for room.
+  Block& moving = *block(id);
+  // A block with no copy anywhere is a new tensor, which needs memory and no values.
   if (!moving.on_device() && !moving.has_host_copy() && !moving.borrows()) {
     moving.take_device_memory(home_.device->backend().allocate(moving.bytes()).data);
   } else if (!moving.on_device()) {
@@ -35,7 +35,7 @@ void Transfers::fetch(TensorId id) {
   }
   residency_.moved(id, Place::Device);
   note_levels();
-  if (moving.exposed) {
+  if (exposed(id)) {
     moving.prepare(true);
     residency_.mark_dirty(id);
   }
@@ -43,7 +43,7 @@ void Transfers::fetch(TensorId id) {
 
 void Transfers::write_back(TensorId id) {
   const ProfilerRange range("twinmem::write_back");
-  Block& moving = *blocks_[id];
+  Block& moving = *block(id);
   if (log_enabled(LogLevel::Debug)) log(LogLevel::Debug, "write back ", residency_.name(id));
   moving.write_back();
   accounts_.count_move(Place::Host, residency_.entry(id).kind, moving.bytes());
@@ -53,10 +53,10 @@ void Transfers::write_back(TensorId id) {
 
 void Transfers::replicate(std::span<const TensorId> ids) {
   for (const TensorId id : ids) {
-    if (blocks_[id]->exposed || (written_unannounced && written_unannounced(id))) {
+    if (exposed(id) || written_unannounced_(id)) {
       residency_.mark_dirty(id);
     }
-    if (residency_.entry(id).dirty) reserve_host(*blocks_[id], ids);
+    if (residency_.entry(id).dirty) reserve_host(*block(id), ids);
   }
   for (const TensorId id : ids) {
     if (residency_.entry(id).dirty) write_back(id);
@@ -67,7 +67,7 @@ void Transfers::evict(std::span<const TensorId> ids) {
   replicate(ids);
   for (const TensorId id : ids) {
     if (log_enabled(LogLevel::Debug)) log(LogLevel::Debug, "evict ", residency_.name(id));
-    blocks_[id]->drop();
+    block(id)->drop();
     residency_.moved(id, Place::Host);
     accounts_.count_eviction();
   }
@@ -84,8 +84,10 @@ void Transfers::reserve_host(Block& block, std::span<const TensorId> except) {
 
 bool Transfers::release_replicas(std::span<const TensorId> except) {
   bool released = false;
-  for (const auto& resident : blocks_) {
-    if (!resident || !residency_.entry(resident->id()).on_device || !resident->has_host_copy())
+  for (const Payload& payload : payloads_) {
+    Block* resident = payload.block.get();
+    if (resident == nullptr || !residency_.entry(resident->id()).on_device ||
+        !resident->has_host_copy())
       continue;
     if (std::find(except.begin(), except.end(), resident->id()) != except.end()) continue;
     resident->prepare(true);

@@ -16,18 +16,28 @@ namespace twinmem::detail {
 /// residency and the accounts, so the three agree wherever a failure comes. Calls need the Lock.
 class Transfers {
  public:
-  Transfers(BlockHome home, Residency& residency, Accounts& accounts)
-      : home_(std::move(home)), residency_(residency), accounts_(accounts) {}
+  /// `written_unannounced` is asked about each clean tensor before its host copy is relied on.
+  Transfers(BlockHome home, Residency& residency, Accounts& accounts,
+            std::function<bool(TensorId)> written_unannounced)
+      : home_(std::move(home)),
+        residency_(residency),
+        accounts_(accounts),
+        written_unannounced_(std::move(written_unannounced)) {}
 
   /// Null while the tensor has no payload.
   [[nodiscard]] Block* block(TensorId id) const {
-    return id < std::ssize(blocks_) ? blocks_[id].get() : nullptr;
+    return id < std::ssize(payloads_) ? payloads_[id].block.get() : nullptr;
   }
+  /// Whether tensors without the dispatch key share its storage. It then always counts as written.
+  [[nodiscard]] bool exposed(TensorId id) const { return payloads_[id].exposed; }
+  /// Whether prefetching it would hold up later copies. See `Engine::postpone_prefetch`.
+  [[nodiscard]] bool postponed(TensorId id) const { return payloads_[id].postponed; }
+  void set_postponed(TensorId id, bool postponed) { payloads_[id].postponed = postponed; }
   [[nodiscard]] std::unique_ptr<Block> new_block(TensorId id, std::int64_t bytes) const {
     return std::make_unique<Block>(home_, id, bytes);
   }
   /// Makes `block` the payload of its tensor, in place of any other.
-  void install(std::unique_ptr<Block> block, Place place);
+  void install(std::unique_ptr<Block> block, Place place, bool exposed = false);
   void remove(TensorId id);
 
   void fetch(TensorId id);
@@ -42,19 +52,23 @@ class Transfers {
   bool release_replicas(std::span<const TensorId> except = {});
 
   [[nodiscard]] HostArena& arena() const { return *home_.arena; }
-  /// The arena's memory returns to the system once no storage points into it.
+  /// Gives up the arena, whose memory returns to the system once no storage points into it.
   void let_arena_go() { home_.arena = std::make_shared<HostArena>(home_.device, 0); }
   void note_levels() { accounts_.note_levels(residency_.device_bytes(), arena().mapped_bytes()); }
   void start_iteration();
 
-  /// Tells of a write that was not announced. It is asked before a clean tensor is dropped.
-  std::function<bool(TensorId)> written_unannounced;
-
  private:
+  struct Payload {
+    std::unique_ptr<Block> block;
+    bool exposed = false;
+    bool postponed = false;
+  };
+
   BlockHome home_;
   Residency& residency_;
   Accounts& accounts_;
-  std::vector<std::unique_ptr<Block>> blocks_;
+  std::function<bool(TensorId)> written_unannounced_;
+  std::vector<Payload> payloads_;
 };
 
 }  // namespace twinmem::detail

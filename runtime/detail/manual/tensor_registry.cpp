@@ -3,29 +3,6 @@
 #include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
-namespace {
-
-std::uint32_t version_of(const at::Tensor& payload) {
-  const auto& counter = payload.unsafeGetTensorImpl()->version_counter();
-  return counter.enabled() ? counter.current_version() : 0;
-}
-
-bool shows(const at::Tensor& payload, const Block& block) {
-  return Block::of(*payload.storage().unsafeGetStorageImpl()) == &block;
-}
-
-void show(const at::Tensor& payload, Block& block) {
-  payload.set_data(tensor_on(block.make_storage(0, block.bytes()), payload));
-}
-
-}  // namespace
-
-TensorRegistry::TensorRegistry(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {
-  engine_->follows_storages = false;
-  engine_->transfers().written_unannounced = [this](TensorId id) {
-    return changed_since_last_look(id);
-  };
-}
 
 TensorRegistry::~TensorRegistry() {
   for (const Member& member : members_) {
@@ -37,10 +14,9 @@ TensorRegistry::~TensorRegistry() {
     }
     assign(*member.tensor, nullptr, -1);
   }
-  engine_->transfers().written_unannounced = nullptr;
 }
 
-bool TensorRegistry::changed_since_last_look(TensorId id) {
+bool TensorRegistry::written_unannounced(TensorId id) {
   Member& member = members_[id];
   const std::uint32_t version = version_of(stored(*member.tensor));
   return std::exchange(member.version, version) != version;
@@ -54,7 +30,7 @@ TensorId TensorRegistry::add(const std::shared_ptr<StatefulTensor>& tensor) {
     fail<StateError>("the tensor \"", tensor->name(), "\" is registered with another manager");
   }
   const std::string name = tensor->name().empty() ? text("tensor ", added_count_) : tensor->name();
-  const TensorId id = engine_->residency().add(name, tensor->kind());
+  const TensorId id = engine_->add_tensor(name, tensor->kind());
   ++added_count_;
   if (id >= std::ssize(members_)) members_.resize(id + 1);
   if (stored(*tensor).defined()) attach(id, stored(*tensor));
@@ -77,13 +53,13 @@ void TensorRegistry::remove(const std::shared_ptr<StatefulTensor>& tensor) {
 }
 
 void TensorRegistry::attach(TensorId id, const at::Tensor& payload) {
-  const std::string& name = engine_->residency().name(id);
+  const std::string& name = engine_->name(id);
   const c10::Device device = engine_->device().torch_device();
   if (payload.is_cuda() && payload.device() != device) {
     fail<InvalidArgumentError>("the payload of \"", name, "\" is on ", payload.device().str(),
                                ", but its manager is for ", engine_->device().name());
   }
-  if (Block::of(*payload.storage().unsafeGetStorageImpl()) != nullptr) {
+  if (locate(payload)) {
     fail<StateError>("the payload of \"", name, "\" is already placed as part of another tensor. ",
                      "Use payload_relay to hand it over, or clone it");
   }
@@ -91,21 +67,14 @@ void TensorRegistry::attach(TensorId id, const at::Tensor& payload) {
     engine_->remove(id);
     return;
   }
-  auto block = engine_->transfers().new_block(id, static_cast<std::int64_t>(payload.nbytes()));
-  c10::DataPtr borrowed = data_kept_by(payload.storage(), payload.data_ptr(), payload.device());
-  if (engine_->backend().owns(borrowed)) {
-    block->take_device_memory(std::move(borrowed));
-  } else {
-    block->borrow_host_memory(std::move(borrowed));
-  }
-  engine_->admit(std::move(block));
+  engine_->borrow(id, payload);
   // A CPU tensor of a GPU's manager stays one until it has been on the device.
-  if (payload.device() == device) show(payload, *engine_->transfers().block(id));
+  if (payload.device() == device) point_at_block(id, payload);
   members_[id].version = version_of(payload);
-  if (engine_->residency().entry(id).pins > 0) {
-    engine_->pin({id, Access::Read});
-    engine_->unpin(id);
-  }
+}
+
+void TensorRegistry::point_at_block(TensorId id, const at::Tensor& payload) {
+  payload.set_data(tensor_on(engine_->make_storage(id), payload));
 }
 
 void TensorRegistry::detach(StatefulTensor& tensor) {
@@ -126,23 +95,23 @@ Ledger TensorRegistry::ledger() const {
 }
 
 bool TensorRegistry::on_device(const StatefulTensor& tensor) const {
-  return engine_->residency().entry(id_of(tensor)).on_device;
+  return engine_->entry(id_of(tensor)).on_device;
 }
 
 at::Tensor TensorRegistry::payload(const StatefulTensor& tensor, bool write) {
   engine_->check_callable("payload");
   const TensorId id = id_of(tensor);
   const at::Tensor& values = stored(tensor);
-  Block* block = engine_->transfers().block(id);
-  if (block == nullptr) return values;
+  if (!engine_->entry(id).present) return values;
   if (on_device(tensor)) {
-    if (write) engine_->residency().mark_written(id);
-    block->prepare(write || writing(tensor));
-    if (!shows(values, *block)) show(values, *block);
+    if (write) engine_->mark_written(id);
+    engine_->prepare(id, write || writing(tensor));
+    const Managed shown = locate(values);
+    if (shown.engine != engine_.get() || shown.id != id) point_at_block(id, values);
     return values;
   }
-  if (block->borrows()) return values;
-  return tensor_on(block->host_storage(), values);
+  const c10::Storage host = engine_->host_storage(id);
+  return host ? tensor_on(host, values) : values;
 }
 
 void TensorRegistry::begin_compute(const StatefulTensor& tensor, bool write) {
@@ -153,8 +122,7 @@ void TensorRegistry::begin_compute(const StatefulTensor& tensor, bool write) {
 void TensorRegistry::end_compute(const StatefulTensor& tensor) {
   engine_->check_callable("trans_state");
   const TensorId id = id_of(tensor);
-  if (stored(tensor).defined() && changed_since_last_look(id))
-    engine_->residency().mark_written(id);
+  if (stored(tensor).defined() && written_unannounced(id)) engine_->mark_written(id);
   engine_->unpin(id);
 }
 
@@ -175,7 +143,7 @@ void TensorRegistry::move(StatefulTensor& tensor, const Where& where) {
                                "\" can only move to its manager's device");
   }
   const TensorId id = id_of(tensor);
-  if (engine_->transfers().block(id) == nullptr) return;
+  if (!engine_->entry(id).present) return;
   engine_->move(id, where.place);
   if (where.place == Place::Device) payload(tensor, false);
 }

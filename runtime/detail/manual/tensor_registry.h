@@ -14,9 +14,9 @@ namespace twinmem::detail {
 ///
 /// A payload may be a view of the user's larger buffer, so its storage is never taken over. The
 /// block borrows the bytes, and the payload tensor is pointed at a storage of the block's own.
-class TensorRegistry final : public TensorKeeper {
+class TensorRegistry final : public TensorKeeper, public EngineClient {
  public:
-  explicit TensorRegistry(std::shared_ptr<Engine> engine);
+  explicit TensorRegistry(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
   ~TensorRegistry() override;
   TensorRegistry(const TensorRegistry&) = delete;
   TensorRegistry& operator=(const TensorRegistry&) = delete;
@@ -42,7 +42,9 @@ class TensorRegistry final : public TensorKeeper {
 
   void attach(TensorId id, const at::Tensor& payload);
   void detach(StatefulTensor& tensor);
-  bool changed_since_last_look(TensorId id);
+  void point_at_block(TensorId id, const at::Tensor& payload);
+  /// Whether the payload's version has changed since the last call.
+  bool written_unannounced(TensorId id) override;
 
   std::shared_ptr<Engine> engine_;
   std::vector<Member> members_;

@@ -7,11 +7,11 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <twinmem/runtime/detail/measuring/link_probe.h>
-#include <twinmem/runtime/detail/optim/kernels/cpu_threads.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
 #include <twinmem/stateful_tensor/detail/device_state.h>
+#include <twinmem/stateful_tensor/detail/host/cores.h>
 #include <twinmem/stateful_tensor/detail/host/memory.h>
 
 namespace twinmem::detail {

@@ -7,14 +7,12 @@
 #include <twinmem/runtime/detail/measuring/op_recorder.h>
 #include <twinmem/runtime/detail/measuring/stand_ins.h>
 #include <twinmem/runtime/detail/torch/autograd.h>
+#include <twinmem/runtime/detail/torch/key.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 
 namespace twinmem::detail {
 namespace {
-
-/// A key above autograd and the runtime's own, which only PyTorch's tests use.
-constexpr c10::DispatchKey kModeKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 /// Guarded by the Lock.
 OpRecorder* running = nullptr;
@@ -45,28 +43,20 @@ void OpRecorder::check_none_running() {
 }
 
 void OpRecorder::listen_on_this_thread() {
-  c10::impl::tls_set_dispatch_key_included(kModeKey, true);
+  set_tracer_key_on_this_thread(true);
 }
 
 void OpRecorder::start(StandIns& model) {
   const Lock lock;
   check_none_running();
-  // Never removed: a thread can keep the key after the run.
-  static torch::Library* library = nullptr;
-  if (library == nullptr) {
-    if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kModeKey)) {
-      fail<StateError>("the parameter tracer needs PyTorch's dispatch key ",
-                       c10::toString(kModeKey), ", but another library has taken it");
-    }
-    library = new torch::Library(torch::Library::IMPL, "_", kModeKey, __FILE__, __LINE__);
-    library->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
-  }
+  install_fallback(kTracerKey, torch::CppFunction::makeFromBoxedFunction<&intercept>(),
+                   "the parameter tracer");
   ops_.clear();
   monitor_.clear();
   for (const NamedTensor& weight : model.weights()) {
     const std::size_t index = parameters_.size();
     parameters_.push_back({weight});
-    by_storage_[weight.tensor.storage().unsafeGetStorageImpl()].push_back(index);
+    by_storage_[storage_key(weight.tensor)].push_back(index);
     if (!weight.tensor.requires_grad() || !weight.tensor.is_leaf()) continue;
     set_gradient_callback(weight.tensor, [this, index](const at::Tensor& owner, bool /*is_new*/) {
       const Lock inner;
@@ -82,7 +72,7 @@ void OpRecorder::start(StandIns& model) {
 void OpRecorder::stop() {
   const Lock lock;
   if (in_hook_) fail<StateError>("a hook cannot end the run of its tracer. Throw to abort it");
-  c10::impl::tls_set_dispatch_key_included(kModeKey, false);
+  set_tracer_key_on_this_thread(false);
   end_period();
   for (const Parameter& parameter : parameters_) {
     set_gradient_callback(parameter.named.tensor, nullptr);
@@ -98,7 +88,7 @@ void OpRecorder::stop() {
 
 void OpRecorder::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const c10::DispatchKeySet below =
-      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kModeKey);
+      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kTracerKey);
   std::shared_ptr<OpRecorder> recorder;
   {
     const Lock lock;
@@ -121,8 +111,7 @@ void OpRecorder::add_operands(const c10::IValue& value, std::vector<Operand>& op
   }
   if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().has_storage()) return;
   const at::Tensor& tensor = value.toTensor();
-  const auto found =
-      by_storage_.find(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  const auto found = by_storage_.find(storage_key(tensor));
   if (found == by_storage_.end()) return;
   // Parameters can share a storage. A view of it stands for them all.
   const std::vector<std::size_t>& sharers = found->second;
@@ -170,7 +159,7 @@ void OpRecorder::run(const c10::OperatorHandle& op, c10::DispatchKeySet below, S
     return;
   }
   try {
-    const c10::impl::ExcludeDispatchKeyGuard outermost_only(kModeKey);
+    const WithoutKeys outermost_only(kTracerKey);
     op.redispatchBoxed(below, &stack);
   } catch (const std::exception&) {
     // This is also how a recomputation ends once it has what it needs.
@@ -243,7 +232,7 @@ void OpRecorder::end_backward_op() {
 }
 
 void OpRecorder::switch_to(std::size_t entry) {
-  const c10::impl::ExcludeDispatchKeyGuard untraced(kModeKey);
+  const WithoutKeys untraced(kTracerKey);
   end_period();
   std::vector<at::Tensor> tensors;
   for (const NamedTensor& named : ops_[entry].parameters) tensors.push_back(named.tensor);
@@ -265,7 +254,7 @@ void OpRecorder::set_pending(Parameter& parameter, bool pending) {
 }
 
 void OpRecorder::call_hooks(void (OpHook::*hook)(const TracedOp&), std::size_t entry) {
-  const c10::impl::ExcludeDispatchKeyGuard untraced(kModeKey);
+  const WithoutKeys untraced(kTracerKey);
   in_hook_ = true;
   const absl::Cleanup done = [this] { in_hook_ = false; };
   // A copy, since a hook may add another.

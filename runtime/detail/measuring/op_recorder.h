@@ -9,6 +9,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <twinmem/runtime/parameter_tracer.h>
+#include <twinmem/stateful_tensor/detail/torch/internals.h>
 #include <twinmem/tracer/monitor.h>
 
 namespace c10 {
@@ -24,7 +25,6 @@ class OpRecorder : public std::enable_shared_from_this<OpRecorder> {
   explicit OpRecorder(const Device& device) : monitor_(device) {}
 
   static void check_none_running();
-  /// Autograd hands this setting on to its own threads.
   static void listen_on_this_thread();
 
   /// `model` must live until `stop`.
@@ -80,7 +80,7 @@ class OpRecorder : public std::enable_shared_from_this<OpRecorder> {
 
   StandIns* model_ = nullptr;
   std::vector<Parameter> parameters_;
-  absl::flat_hash_map<const c10::StorageImpl*, std::vector<std::size_t>> by_storage_;
+  absl::flat_hash_map<StorageKey, std::vector<std::size_t>> by_storage_;
   /// Autograd's hooks refer to these weakly, and so do nothing after the run.
   std::vector<std::shared_ptr<Call>> calls_;
   std::shared_ptr<Call> backward_op_;

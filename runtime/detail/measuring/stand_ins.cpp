@@ -1,11 +1,12 @@
 #include <mutex>
 
-#include <ATen/Context.h>
 #include <absl/container/flat_hash_set.h>
 
 #include <twinmem/runtime/detail/measuring/stand_ins.h>
 #include <twinmem/runtime/detail/torch/key.h>
+#include <twinmem/runtime/detail/torch/random_state.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/torch/internals.h>
 #include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
@@ -32,27 +33,20 @@ class StandIns::Original {
 
 class StandIns::RandomState {
  public:
-  explicit RandomState(c10::Device device)
-      : generator_(at::globalContext().defaultGenerator(device)) {
-    const std::scoped_lock lock(generator_.mutex());
-    state_ = generator_.get_state();
-  }
-  ~RandomState() {
-    const std::scoped_lock lock(generator_.mutex());
-    generator_.set_state(state_);
-  }
+  explicit RandomState(c10::Device device) : device_(device), state_(random_state(device)) {}
+  ~RandomState() { set_random_state(device_, state_); }
   RandomState(const RandomState&) = delete;
   RandomState& operator=(const RandomState&) = delete;
 
  private:
-  at::Generator generator_;
+  c10::Device device_;
   at::Tensor state_;
 };
 
 StandIns::StandIns(const ModelTensors& model, const Device& device,
                    std::optional<at::ScalarType> dtype) {
   ModelTensors copies;
-  absl::flat_hash_set<const c10::TensorImpl*> seen;
+  absl::flat_hash_set<TensorKey> seen;
   for (const auto list : {&ModelTensors::weights, &ModelTensors::buffers}) {
     for (const auto& [name, tensor] : model.*list) {
       check_dense(tensor, text("tracing ", name).c_str());
@@ -60,7 +54,7 @@ StandIns::StandIns(const ModelTensors& model, const Device& device,
         fail<StateError>(name, " is managed by a runtime. Trace the model before manage(), or ",
                          "close the runtime first");
       }
-      if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
+      if (!seen.insert(key_of(tensor)).second) continue;
       const at::ScalarType own = tensor.scalar_type();
       const at::ScalarType type = tensor.is_floating_point() ? dtype.value_or(own) : own;
       // The runtime copies each weight into its own memory, but may leave a buffer where it is.

@@ -4,6 +4,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <twinmem/runtime/detail/model/aliasing.h>
+#include <twinmem/stateful_tensor/detail/torch/internals.h>
 #include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
@@ -25,9 +26,9 @@ AliasGroup::AliasGroup(const NamedTensor& tensor)
       end_bytes(begin_bytes + extent_bytes(tensor.tensor)) {}
 
 std::vector<AliasGroup> alias_groups(const std::vector<NamedTensor>& tensors) {
-  absl::flat_hash_map<const c10::StorageImpl*, std::vector<AliasGroup>> by_storage;
+  absl::flat_hash_map<StorageKey, std::vector<AliasGroup>> by_storage;
   for (const NamedTensor& tensor : tensors) {
-    by_storage[tensor.tensor.storage().unsafeGetStorageImpl()].emplace_back(tensor);
+    by_storage[storage_key(tensor.tensor)].emplace_back(tensor);
   }
   std::vector<AliasGroup> groups;
   for (auto& [storage, parts] : by_storage) {

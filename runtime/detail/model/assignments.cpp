@@ -1,18 +1,18 @@
 #include <vector>
 
 #include <twinmem/runtime/detail/model/assignments.h>
+#include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/model/runtime_core.h>
-#include <twinmem/runtime/detail/sharding/hooks.h>
 
 namespace twinmem::detail {
 namespace {
 
-/// What is forgotten here is still adopted by the next forward or step.
+/// The list is bounded. The next forward or step still finds an assignment that was left off it.
 constexpr std::size_t kMostRemembered = 8;
 
 struct Assignment {
   std::weak_ptr<RuntimeCore> core;
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+  WeakTensor tensor;
   TensorKind kind;
 };
 
@@ -21,24 +21,23 @@ std::vector<Assignment>& recent() {
   return *assignments;
 }
 
-/// Returns false if it is too early.
+/// Manages the memory that was assigned. Returns false if that must be tried again later.
 bool adopt(const Assignment& assignment) {
   const auto core = assignment.core.lock();
-  auto alive = assignment.tensor.lock();
-  if (!core || core->closed() || !alive) return true;
-  const at::Tensor tensor(std::move(alive));
-  if (const ShardHooks* hooks = shard_hooks; hooks && hooks->is_sharded(tensor)) return true;
+  const at::Tensor tensor = strong_tensor(assignment.tensor);
+  if (!core || core->closed() || !tensor.defined() || gatherer_of(tensor)) return true;
   const std::string name = core->data().name_of(tensor);
-  if (name.empty() || block_of(tensor) != nullptr || !tensor.has_storage() ||
+  if (name.empty() || locate(tensor) || !tensor.has_storage() ||
       tensor.device() != core->engine().backend().torch_device()) {
     return true;
   }
-  // The right-hand side of the assignment outlives it for a moment, or for good.
+  // The right-hand side of the assignment is still alive. It has no key, so its writes would be
+  // missed.
   if (tensor.storage().use_count() > 1) return false;
   try {
     core->data().take(tensor, name, assignment.kind);
   } catch (const OutOfMemoryError&) {
-    // What is pinned now has nothing to do with this tensor.
+    // An unrelated op may have pinned too much for now, so it is tried again later.
     return false;
   }
   return true;
@@ -47,13 +46,10 @@ bool adopt(const Assignment& assignment) {
 }  // namespace
 
 void expect_assignment(const at::Tensor& tensor) {
-  const Block* block = block_of(tensor);
-  if (block == nullptr || engine_of(*block).runtime == nullptr) return;
-  Engine& engine = engine_of(*block);
+  RuntimeCore* runtime = runtime_of(tensor);
+  if (runtime == nullptr) return;
   if (recent().size() == kMostRemembered) recent().erase(recent().begin());
-  recent().push_back({engine.runtime->weak_from_this(),
-                      decltype(Assignment::tensor)(tensor.getIntrusivePtr()),
-                      engine.residency().entry(block->id()).kind});
+  recent().push_back({runtime->weak_from_this(), weak_tensor(tensor), locate(tensor).entry().kind});
 }
 
 void adopt_assigned() {

@@ -4,7 +4,7 @@ namespace at {
 class Tensor;
 }
 
-// PyTorch tells of an assignment to `.data` only beforehand, so a later op adopts the new memory.
+// PyTorch tells of an assignment to `.data` only beforehand, so a later op takes in the new memory.
 // That keeps `model.to(dtype)` within the limit as it goes. Calls need the Lock.
 namespace twinmem::detail {
 

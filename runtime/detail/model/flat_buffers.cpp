@@ -1,22 +1,14 @@
 #include <algorithm>
 
-#include <twinmem/runtime/detail/engine/pins.h>
+#include <twinmem/runtime/detail/engine/engine.h>
 #include <twinmem/runtime/detail/model/flat_buffers.h>
 
 namespace twinmem::detail {
 
-std::size_t holder_count(const at::Tensor& tensor) {
-  const c10::Storage& storage = tensor.storage();
-  // Once Python has asked for a storage, its object for it stays.
-  const bool wrapped = storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr;
-  return storage.use_count() - (wrapped ? 1 : 0);
-}
-
-void FlatBuffers::purge(const c10::StorageImpl* storage, Buffer& buffer) {
+void FlatBuffers::purge(StorageKey storage, Buffer& buffer) {
   absl::erase_if(buffer, [&](const auto& entry) {
-    const auto alive = entry.second.tensor.lock();
-    return !alive || alive->unsafe_storage().unsafeGetStorageImpl() != storage ||
-           Block::of(*storage) != nullptr;
+    const at::Tensor part = strong_tensor(entry.second.tensor);
+    return storage_key(part) != storage || locate(part);
   });
 }
 
@@ -27,23 +19,22 @@ void FlatBuffers::purge() {
 
 FlatBuffers::Parts FlatBuffers::add(const at::Tensor& tensor, const std::string& name,
                                     TensorKind kind) {
-  const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+  StorageKey storage = storage_key(tensor);
   if (!buffers_.contains(storage)) purge();
   Buffer& buffer = buffers_[storage];
-  buffer.try_emplace(tensor.unsafeGetTensorImpl(),
-                     Part{decltype(Part::tensor)(tensor.getIntrusivePtr()), name, kind});
+  buffer.try_emplace(key_of(tensor), Part{weak_tensor(tensor), name, kind});
   if (buffer.size() >= holder_count(tensor)) purge(storage, buffer);
   return buffer.size() < holder_count(tensor) ? Parts{} : remove(tensor);
 }
 
 FlatBuffers::Parts FlatBuffers::remove(const at::Tensor& tensor) {
-  const auto buffer = buffers_.extract(tensor.storage().unsafeGetStorageImpl());
+  const auto buffer = buffers_.extract(storage_key(tensor));
   if (buffer.empty()) return {};
   std::vector<std::pair<NamedTensor, TensorKind>> found;
   for (const auto& [address, part] : buffer.mapped()) {
-    auto alive = part.tensor.lock();
-    if (alive && alive->unsafe_storage().unsafeGetStorageImpl() == buffer.key())
-      found.emplace_back(NamedTensor{part.name, at::Tensor(std::move(alive))}, part.kind);
+    const at::Tensor alive = strong_tensor(part.tensor);
+    if (storage_key(alive) == buffer.key())
+      found.emplace_back(NamedTensor{part.name, alive}, part.kind);
   }
   // The order decides the ids, which must not depend on addresses.
   std::sort(found.begin(), found.end(),
@@ -57,7 +48,7 @@ FlatBuffers::Parts FlatBuffers::remove(const at::Tensor& tensor) {
 }
 
 std::optional<TensorKind> FlatBuffers::kind_beside(const at::Tensor& tensor) const {
-  const auto found = buffers_.find(tensor.storage().unsafeGetStorageImpl());
+  const auto found = buffers_.find(storage_key(tensor));
   if (found == buffers_.end() || found->second.empty()) return std::nullopt;
   return found->second.begin()->second.kind;
 }

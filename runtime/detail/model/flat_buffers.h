@@ -8,11 +8,9 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <twinmem/runtime/runtime.h>
+#include <twinmem/stateful_tensor/detail/torch/internals.h>
 
 namespace twinmem::detail {
-
-/// The tensors that are on the storage of `tensor`, itself included.
-std::size_t holder_count(const at::Tensor& tensor);
 
 /// Finds out when the parts of a flat buffer may get storages of their own: once nothing else
 /// refers to the buffer. Until then a write through either must show in the other.
@@ -34,17 +32,17 @@ class FlatBuffers {
 
  private:
   struct Part {
-    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    WeakTensor tensor;
     std::string name;
     TensorKind kind;
   };
-  using Buffer = absl::flat_hash_map<const c10::TensorImpl*, Part>;
+  using Buffer = absl::flat_hash_map<TensorKey, Part>;
 
   /// Forgets the parts that have died or have been given other memory.
-  static void purge(const c10::StorageImpl* storage, Buffer& buffer);
+  static void purge(StorageKey storage, Buffer& buffer);
   void purge();
 
-  absl::flat_hash_map<const c10::StorageImpl*, Buffer> buffers_;
+  absl::flat_hash_map<StorageKey, Buffer> buffers_;
 };
 
 }  // namespace twinmem::detail

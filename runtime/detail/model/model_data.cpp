@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include <ATen/ops/empty.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include <twinmem/runtime/detail/engine/pins.h>
 #include <twinmem/runtime/detail/model/model_data.h>
 #include <twinmem/runtime/detail/torch/key.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
@@ -25,17 +25,7 @@ bool movable(const at::Tensor& tensor) {
 /// Whether C++ code keeps a gradient that is a view, as DistributedDataParallel does with those of
 /// its buckets. Its collectives then work on the memory with no op to tell of it.
 bool is_bucket_view(const at::Tensor& gradient) {
-  const bool wrapped = gradient.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
-  return holder_count(gradient) > 1 && gradient.use_count() > (wrapped ? 2 : 1);
-}
-
-/// `set_data`, which also crosses to and from the meta device.
-void become(const at::Tensor& tensor, const at::Tensor& other) {
-  if (tensor.is_meta() || other.is_meta()) {
-    tensor.unsafeGetTensorImpl()->shallow_copy_from(other.getIntrusivePtr());
-  } else {
-    tensor.set_data(other);
-  }
+  return holder_count(gradient) > 1 && cpp_reference_count(gradient) > 1;
 }
 
 void point_at(const AliasGroup& aliases, const c10::Storage& storage) {
@@ -43,15 +33,15 @@ void point_at(const AliasGroup& aliases, const c10::Storage& storage) {
     const at::Tensor& tensor = member->tensor;
     const std::int64_t offset =
         tensor.storage_offset() * tensor.element_size() - aliases.begin_bytes;
-    become(tensor, tensor_on(storage, tensor, offset));
+    assign_data(tensor, tensor_on(storage, tensor, offset));
   }
 }
 
-void copy_values(const AliasGroup& aliases, const c10::Storage& target) {
+/// The bytes that the group covers. They are on the meta device if its tensors are.
+at::Tensor values_of(const AliasGroup& aliases) {
   const at::Tensor& first = aliases.tensors[0]->tensor;
-  if (first.is_meta()) return;
-  bytes_of(target, 0, aliases.bytes())
-      .copy_(bytes_of(first.storage(), aliases.begin_bytes, aliases.end_bytes));
+  if (first.is_meta()) return at::empty({aliases.bytes()}, first.options().dtype(at::kByte));
+  return bytes_of(first.storage(), aliases.begin_bytes, aliases.end_bytes);
 }
 
 }  // namespace
@@ -64,7 +54,7 @@ void ModelData::check(const ModelTensors& model) const {
         continue;
       }
       check_dense(tensor, text("managing ", name).c_str());
-      if (block_of(tensor) != nullptr) {
+      if (locate(tensor)) {
         fail<StateError>(name, " is already managed. Close its runtime first. ",
                          "Models that share an optimizer are managed together, in a ModuleList");
       }
@@ -72,8 +62,6 @@ void ModelData::check(const ModelTensors& model) const {
   }
   std::int64_t buffer_bytes = 0;
   for (const AliasGroup& aliases : alias_groups(model.buffers)) buffer_bytes += aliases.bytes();
-  const PlacementLimits limits = engine_.limits();
-  const std::int64_t limit = std::min(limits.model_data_bytes, limits.capacity_bytes);
   std::int64_t total_bytes = buffer_bytes;
   std::int64_t host_bytes = 0;
   std::int64_t largest_bytes = 0;
@@ -87,29 +75,10 @@ void ModelData::check(const ModelTensors& model) const {
       largest = name;
     }
   }
-  if (largest_bytes + buffer_bytes > limit) {
-    fail<OutOfMemoryError>(
-        limit == limits.model_data_bytes ? "model_data_limit" : "the memory limit", " is ",
-        format_bytes(limit), ", but one op needs ", format_bytes(largest_bytes), " for ", largest,
-        " beside ", format_bytes(buffer_bytes), " of buffers. Raise it to at least ",
-        largest_bytes + buffer_bytes, " bytes");
-  }
-  check_total(total_bytes, host_bytes);
-}
-
-void ModelData::check_total(std::int64_t bytes, std::int64_t freed_host_bytes) const {
-  const HostArena& arena = engine_.transfers().arena();
-  const std::int64_t device_room = engine_.limits().room_beside(0);
-  const std::int64_t held = engine_.residency().host_bytes() + engine_.residency().device_bytes();
-  const std::int64_t host_room =
-      std::min(arena.limit_bytes(),
-               arena.mapped_bytes() + HostArena::unmapped_room_bytes() + freed_host_bytes);
-  if (held + bytes <= device_room + host_room) return;
-  fail<HostMemoryError>("the model data will take ", format_bytes(held + bytes),
-                        ", but the device may hold ", format_bytes(device_room), " and the host ",
-                        format_bytes(host_room),
-                        host_room == arena.limit_bytes() ? " (host_limit)" : " (its available RAM)",
-                        ". Allow more of either");
+  engine_.check_limit(largest_bytes + buffer_bytes,
+                      text("one op needs ", format_bytes(largest_bytes), " for ", largest,
+                           " beside ", format_bytes(buffer_bytes), " of buffers"));
+  engine_.check_total(total_bytes, host_bytes);
 }
 
 void ModelData::remember(const at::Tensor& tensor, const std::string& name) {
@@ -117,8 +86,7 @@ void ModelData::remember(const at::Tensor& tensor, const std::string& name) {
     absl::erase_if(records_, [](const auto& entry) { return entry.second.tensor.expired(); });
     records_after_purge_ = records_.size();
   }
-  records_.try_emplace(tensor.unsafeGetTensorImpl(),
-                       Record{decltype(Record::tensor)(tensor.getIntrusivePtr()), name});
+  records_.try_emplace(key_of(tensor), Record{weak_tensor(tensor), name});
 }
 
 void ModelData::remember_model_tensor(const NamedTensor& named) {
@@ -128,23 +96,22 @@ void ModelData::remember_model_tensor(const NamedTensor& named) {
 
 void ModelData::end_loading(bool filled) {
   for (const auto& [tensor, former] : std::exchange(unfilled_, {})) {
-    if (!filled) become(tensor, former);
+    if (!filled) assign_data(tensor, former);
   }
 }
 
 bool ModelData::holds(const at::Tensor& tensor) const {
-  const Block* block = block_of(tensor);
-  return block != nullptr && block->owner() == &engine_ && tensor.key_set().has(kKey);
+  return locate(tensor).engine == &engine_ && tensor.key_set().has(kKey);
 }
 
 std::string ModelData::taken_as(const at::Tensor& tensor) const {
-  const auto found = records_.find(tensor.unsafeGetTensorImpl());
+  const auto found = records_.find(key_of(tensor));
   return found != records_.end() ? found->second.name : "";
 }
 
 std::string ModelData::name_of(const at::Tensor& tensor) const {
   const std::string name = taken_as(tensor);
-  return name.empty() && holds(tensor) ? engine_.residency().name(block_of(tensor)->id()) : name;
+  return name.empty() && holds(tensor) ? engine_.name(locate(tensor).id) : name;
 }
 
 std::vector<at::Tensor> ModelData::tensors() const {
@@ -155,55 +122,14 @@ std::vector<at::Tensor> ModelData::tensors() const {
   return alive;
 }
 
-void ModelData::take_in_place(const at::Tensor& tensor, const std::string& name, TensorKind kind,
-                              bool is_new) {
-  const c10::Storage& storage = tensor.storage();
-  const auto bytes = static_cast<std::int64_t>(storage.nbytes());
-  if (!engine_.backend().owns(storage.data_ptr())) {
-    // Made outside the emulated device's scope, where a GPU would have made it in its own memory.
-    const c10::Storage own = device_storage(engine_.backend(), bytes);
-    bytes_of(own).copy_(bytes_of(storage));
-    storage.set_data_ptr_noswap(own.set_data_ptr({}));
-  }
-  auto block = engine_.transfers().new_block(engine_.vacant_id(name, kind), bytes);
-  block->exposed = !is_new && storage.use_count() > 1;
-  block->take_device_memory(block->bind(storage, 0));
-  if (is_new) {
-    engine_.admit_created(std::move(block));
-  } else {
-    engine_.admit(std::move(block));
-  }
-}
-
 void ModelData::take_copy(const AliasGroup& aliases, TensorKind kind) {
-  auto block = engine_.transfers().new_block(engine_.vacant_id(aliases.tensors[0]->name, kind),
-                                             aliases.bytes());
-  const c10::Device source = aliases.tensors[0]->tensor.device();
-  Place place = Place::Host;
-  try {
-    if (source.is_cuda()) place = Place::Device;
-    if (place == Place::Host) block->reserve_host();
-  } catch (const HostMemoryError&) {
-    const std::int64_t room = engine_.limits().room_beside(0) - engine_.residency().device_bytes();
-    if (aliases.bytes() > room) throw;
-    place = Place::Device;
-  }
-  if (place == Place::Host) {
-    copy_values(aliases, block->host_storage());
-  } else {
-    const c10::Storage own = device_storage(engine_.backend(), aliases.bytes());
-    copy_values(aliases, own);
-    block->take_device_memory(own.set_data_ptr({}));
-    if (source.is_cpu()) engine_.accounts().count_move(Place::Device, kind, aliases.bytes());
-  }
-  const c10::Storage storage = block->make_storage(0, aliases.bytes());
-  engine_.admit(std::move(block));
-  point_at(aliases, storage);
+  const c10::Storage copy = engine_.make_copy(aliases.tensors[0]->name, kind, values_of(aliases));
+  point_at(aliases, copy);
 }
 
 void ModelData::move_to_device(const at::Tensor& tensor) {
   if (tensor.device() == engine_.backend().torch_device()) return;
-  become(tensor, tensor_on(device_storage(engine_.backend(), 0), tensor));
+  assign_data(tensor, tensor_on(device_storage(engine_.backend(), 0), tensor));
 }
 
 void ModelData::take_weights(const std::vector<NamedTensor>& weights) {
@@ -217,7 +143,7 @@ void ModelData::take_weights(const std::vector<NamedTensor>& weights) {
     }
     const bool was_on_gpu = aliases.tensors[0]->tensor.is_cuda();
     take_copy(aliases, TensorKind::Weight);
-    // The next copy must not land in the fixed segment that this one has left.
+    // Free the fixed segment that the weight was in, so that later copies use expandable ones.
     if (was_on_gpu && aliases.bytes() >= kLeastSegmentBytes) {
       auto* cache = dynamic_cast<c10::DeviceAllocator*>(engine_.backend().allocator());
       if (cache != nullptr) cache->emptyCache();
@@ -232,9 +158,9 @@ void ModelData::take_buffers(const std::vector<NamedTensor>& buffers) {
     const at::Tensor& first = aliases.tensors[0]->tensor;
     if (first.is_meta() || !engine_.backend().owns(first.storage().data_ptr())) {
       const c10::Storage storage = device_storage(engine_.backend(), aliases.bytes());
-      copy_values(aliases, storage);
       if (!first.is_meta()) {
-        engine_.accounts().count_move(Place::Device, TensorKind::Other, aliases.bytes());
+        engine_.copy_across(Place::Device, TensorKind::Other, bytes_of(storage),
+                            values_of(aliases));
       }
       point_at(aliases, storage);
     }
@@ -245,7 +171,7 @@ void ModelData::take_buffers(const std::vector<NamedTensor>& buffers) {
 void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKind kind) {
   if (!movable(tensor) || holds(tensor)) return;
   engine_.check_callable("adopting a tensor");
-  if (const Block* block = block_of(tensor); block == nullptr) {
+  if (const Managed found = locate(tensor); !found) {
     const bool in_bucket = kind == TensorKind::Gradient && is_bucket_view(tensor);
     const NamedTensor named{name, tensor};
     const AliasGroup aliases(named);
@@ -255,14 +181,14 @@ void ModelData::take(const at::Tensor& tensor, const std::string& name, TensorKi
     if (tensor.device() != engine_.backend().torch_device() || !storage.resizable()) {
       take_copy(aliases, kind);
     } else if (whole && !in_bucket) {
-      take_in_place(tensor, name, kind, false);
+      engine_.take_storage(tensor.storage(), name, kind, false);
       const FlatBuffers::Parts beside = flat_buffers_.remove(tensor);
       for (const NamedTensor& part : beside.tensors) set_key(part.tensor, true);
     } else {
       take_part(tensor, name, kind);
       return;
     }
-  } else if (block->owner() != &engine_) {
+  } else if (found.engine != &engine_) {
     fail<StateError>(name,
                      " shares memory with a tensor of another runtime. Assign a clone instead");
   }
@@ -282,7 +208,7 @@ void ModelData::take_part(const at::Tensor& tensor, const std::string& name, Ten
 void ModelData::review_views() {
   if (flat_buffers_.any_waiting().empty()) return;
   try {
-    // A weight that no forward or step uses would hold up all the others in its buffer.
+    // Take the buffer's other weights too. One that is never used would keep them all in it.
     for (const at::Tensor& tensor : tensors()) {
       const auto kind = movable(tensor) ? flat_buffers_.kind_beside(tensor) : std::nullopt;
       if (kind) take_part(tensor, name_of(tensor), *kind);
@@ -315,10 +241,10 @@ void ModelData::take_apart(const at::Tensor& tensor, const std::string& name, Te
 
 void ModelData::take_new(const at::Tensor& tensor, const std::string& name, TensorKind kind) {
   if (!movable(tensor) || tensor.device() != engine_.backend().torch_device()) return;
-  if (block_of(tensor) == nullptr) {
+  if (!locate(tensor)) {
     if (!tensor.storage().resizable()) return;
     engine_.check_callable("adopting a tensor");
-    take_in_place(tensor, name, kind, true);
+    engine_.take_storage(tensor.storage(), name, kind, true);
   }
   set_key(tensor, true);
   remember(tensor, name);

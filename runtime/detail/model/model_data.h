@@ -23,8 +23,6 @@ class ModelData {
 
   /// Throws, with nothing changed, if the model cannot work under the engine's limits.
   void check(const ModelTensors& model) const;
-  /// Throws unless `bytes` more of model data fit on the device and the host together.
-  void check_total(std::int64_t bytes, std::int64_t freed_host_bytes) const;
   /// Tensors on the meta device get memory without values, here and in `take_buffers`.
   void take_weights(const std::vector<NamedTensor>& weights);
   void take_buffers(const std::vector<NamedTensor>& buffers);
@@ -55,14 +53,12 @@ class ModelData {
 
  private:
   struct Record {
-    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    WeakTensor tensor;
     std::string name;
   };
 
   void remember(const at::Tensor& tensor, const std::string& name);
   void remember_model_tensor(const NamedTensor& named);
-  void take_in_place(const at::Tensor& tensor, const std::string& name, TensorKind kind,
-                     bool is_new);
   /// Copies tensors that share bytes into one new storage.
   void take_copy(const AliasGroup& aliases, TensorKind kind);
   /// Copies the parts of the buffer that `tensor` is in, if nothing else refers to it.
@@ -70,7 +66,7 @@ class ModelData {
   void move_to_device(const at::Tensor& tensor);
 
   Engine& engine_;
-  absl::flat_hash_map<const c10::TensorImpl*, Record> records_;
+  absl::flat_hash_map<TensorKey, Record> records_;
   /// Tensors that wait for their values, each with its former self on the meta device.
   std::vector<std::pair<at::Tensor, at::Tensor>> unfilled_;
   FlatBuffers flat_buffers_;

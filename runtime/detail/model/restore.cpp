@@ -1,7 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <absl/container/flat_hash_map.h>
 
-#include <twinmem/runtime/detail/engine/pins.h>
 #include <twinmem/runtime/detail/model/restore.h>
 #include <twinmem/runtime/detail/torch/key.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
@@ -17,7 +16,7 @@ constexpr std::int64_t kTrimBytes = std::int64_t{4} << 20;
 c10::Device choose_target(Engine& engine, c10::Device origin) {
   if (origin.is_cpu()) return origin;
   const Lock lock;
-  const std::int64_t needed = engine.residency().host_bytes() + engine.backend().allocated_bytes();
+  const std::int64_t needed = engine.usage().host_bytes + engine.backend().allocated_bytes();
   if (needed <= engine.limits().capacity_bytes - engine.limits().slack_bytes) return origin;
   log(LogLevel::Warning, "the model data does not fit on ", origin.str(),
       ", so close() leaves it on the CPU");
@@ -29,7 +28,7 @@ std::int64_t restore(Engine& engine, const std::vector<at::Tensor>& sharers, c10
   const Lock lock;
   const c10::Storage old = sharers.front().storage();
   const auto bytes = static_cast<std::int64_t>(old.nbytes());
-  const bool managed = block_of(sharers.front()) != nullptr;
+  const bool managed = static_cast<bool>(locate(old));
   const bool emulated = old.device().is_cpu() && engine.backend().owns(old.data_ptr());
   const bool elsewhere = old.device() != engine.backend().torch_device();
   if (!managed && !emulated && (elsewhere || old.device() == target)) return 0;
@@ -52,10 +51,10 @@ std::int64_t restore(Engine& engine, const std::vector<at::Tensor>& sharers, c10
 
 void restore_tensors(Engine& engine, const std::vector<at::Tensor>& tensors, c10::Device origin) {
   const c10::Device target = choose_target(engine, origin);
-  absl::flat_hash_map<const c10::StorageImpl*, std::vector<at::Tensor>> by_storage;
+  absl::flat_hash_map<StorageKey, std::vector<at::Tensor>> by_storage;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.has_storage() && !tensor.is_meta()) {
-      by_storage[tensor.storage().unsafeGetStorageImpl()].push_back(tensor);
+      by_storage[storage_key(tensor)].push_back(tensor);
     }
   }
   std::int64_t untrimmed_bytes = 0;
@@ -64,7 +63,7 @@ void restore_tensors(Engine& engine, const std::vector<at::Tensor>& tensors, c10
     for (const at::Tensor& tensor : sharers) set_key(tensor, false);
     if (untrimmed_bytes < kTrimBytes) continue;
     const Lock lock;
-    engine.transfers().arena().trim();
+    engine.trim_host();
     untrimmed_bytes = 0;
   }
 }

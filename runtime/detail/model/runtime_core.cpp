@@ -2,11 +2,10 @@
 
 #include <c10/core/GradMode.h>
 
-#include <twinmem/runtime/detail/engine/packing.h>
 #include <twinmem/runtime/detail/model/assignments.h>
+#include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/model/restore.h>
 #include <twinmem/runtime/detail/model/runtime_core.h>
-#include <twinmem/runtime/detail/sharding/hooks.h>
 #include <twinmem/runtime/detail/torch/autograd.h>
 #include <twinmem/runtime/detail/torch/collectives.h>
 #include <twinmem/runtime/detail/torch/key.h>
@@ -26,24 +25,28 @@ std::int64_t batch_bytes_under(const PlacementLimits& limits) {
   return std::min({kMostBatchBytes, limits.model_data_bytes / 8, limits.capacity_bytes / 32});
 }
 
+std::shared_ptr<RuntimeCore> RuntimeCore::create(std::shared_ptr<Engine> engine) {
+  const Lock lock;
+  return {new RuntimeCore(std::move(engine)), DeleteWhenIdle()};
+}
+
 RuntimeCore::RuntimeCore(std::shared_ptr<Engine> engine)
     : engine_(std::move(engine)),
       data_(*engine_),
       units_(std::make_shared<Units>(engine_->device())) {
-  const Lock lock;
-  engine_->pin_holder = units_.get();
-  engine_->runtime = this;
+  engine_->add_client(units_);
+  add_open_runtime(*this);
 }
 
 RuntimeCore::~RuntimeCore() {
-  const Lock lock;
-  engine_->pin_holder = nullptr;
-  engine_->runtime = nullptr;
+  abandon();
 }
 
 void RuntimeCore::check_open(const char* operation) const {
+  const Lock lock;
+  if (!closed_) engine_->check_callable(operation);
+  // Asked again, since another thread may have closed it while this one waited for its turn.
   if (closed_) fail<StateError>(operation, " is not possible: the runtime is closed");
-  engine_->check_callable(operation);
 }
 
 void RuntimeCore::take_model(const ModelTensors& model) {
@@ -75,16 +78,10 @@ void RuntimeCore::check_training(std::int64_t extra_bytes, std::int64_t op_bytes
                                  const at::Tensor& weight) {
   const Lock lock;
   check_open("manage_optimizer");
-  const PlacementLimits limits = engine_->limits();
-  const std::int64_t limit = std::min(limits.model_data_bytes, limits.capacity_bytes);
-  const std::int64_t needed = op_bytes + engine_->residency().fixed_bytes();
-  if (needed > limit) {
-    fail<OutOfMemoryError>(
-        limit == limits.model_data_bytes ? "model_data_limit" : "the memory limit", " is ",
-        format_bytes(limit), ", but one op of the optimizer needs ", format_bytes(needed),
-        " to update ", data_.name_of(weight), ". Raise it to at least ", needed, " bytes");
-  }
-  data_.check_total(extra_bytes, 0);
+  const std::int64_t needed = op_bytes + engine_->usage().fixed_bytes;
+  engine_->check_limit(needed, text("one op of the optimizer needs ", format_bytes(needed),
+                                    " to update ", data_.name_of(weight)));
+  engine_->check_total(extra_bytes, 0);
 }
 
 void RuntimeCore::watch_gradient(const at::Tensor& weight) {
@@ -98,7 +95,7 @@ void RuntimeCore::watch_gradient(const at::Tensor& weight) {
     } else if (!core->data_.holds(owner.grad())) {
       core->data_.take_new(owner.grad(), name, TensorKind::Gradient);
     }
-    core->engine_->gradient_arrived(owner);
+    core->clients_.each([&](RuntimeClient& client) { client.gradient_arrived(owner); });
   });
 }
 
@@ -108,14 +105,14 @@ void RuntimeCore::take_weights(const std::vector<at::Tensor>& weights,
   if (closed_) return;
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const at::Tensor& weight = weights[i];
-    if (const ShardHooks* hooks = shard_hooks; hooks && hooks->is_sharded(weight)) continue;
+    if (gatherer_of(weight)) continue;
     // As in plain PyTorch, a weight that the user put on another device stays there.
     if (weight.device() != engine_->backend().torch_device()) continue;
     if (!data_.holds(weight)) {
       std::string name = data_.name_of(weight);
-      const Block* block = block_of(weight);
-      // A part of another runtime's model, which stays there.
-      if (name.empty() && block != nullptr && block->owner() != engine_.get()) continue;
+      const Managed found = locate(weight);
+      // Another runtime manages this weight, and goes on doing so.
+      if (name.empty() && found && found.engine != engine_.get()) continue;
       if (name.empty() && name_at) name = name_at(i);
       data_.take(weight, name.empty() ? "a parameter outside the model" : name, TensorKind::Weight);
     }
@@ -159,6 +156,10 @@ std::string RuntimeCore::taken_as(const at::Tensor& tensor) const {
 std::shared_ptr<Units::Call> RuntimeCore::enter_unit(std::vector<at::Tensor> tensors) {
   const Lock lock;
   check_open("running a managed module");
+  // Refuse it even if an enclosing `use` pins the weights, since backward would run outside that.
+  if (engine_->backend().capturing()) {
+    engine_->refuse_capture(tensors.empty() ? "a managed model" : data_.name_of(tensors.front()));
+  }
   return std::make_shared<Units::Call>(units_->enter(std::move(tensors)));
 }
 
@@ -172,7 +173,7 @@ std::shared_ptr<void> RuntimeCore::use(const std::vector<at::Tensor>& tensors, b
   const Lock lock;
   check_open("use");
   auto pins = std::make_shared<Pins>();
-  for (const at::Tensor& tensor : tensors) pins->add(tensor, write ? Access::Write : Access::Read);
+  add_uses(*pins, tensors, write ? Access::Write : Access::Read);
   pins->acquire();
   return pins;
 }
@@ -201,15 +202,14 @@ bool RuntimeCore::adopting() {
 void RuntimeCore::adopt_made(const at::Tensor& source, const at::Tensor& made, TensorKind kind) {
   const Lock lock;
   ModelData& data = adopter->data_;
-  if (!made.defined() || made.dim() == 0 || !data.holds(source) || block_of(made) != nullptr)
-    return;
+  if (!made.defined() || made.dim() == 0 || !data.holds(source) || locate(made)) return;
   data.take_new(made, data.name_of(source) + (kind == TensorKind::Other ? ".temporary" : ".state"),
                 kind);
 }
 
 std::int64_t RuntimeCore::batch_bytes() const {
   const Lock lock;
-  // Several batches even without a limit, so that a policy which keeps little gets its way.
+  // Make several batches even without a limit, so that a policy can still keep little resident.
   return std::min(batch_bytes_under(engine_->limits()), weight_bytes_ / 2);
 }
 
@@ -218,18 +218,13 @@ void RuntimeCore::end_iteration() {
   check_open("end_iteration");
   release_finished_collectives();
   data_.review_views();
-  engine_->end_iteration([this] {
-    // Packs are of use only to a model that moves.
-    if (engine_->accounts().current().evictions > 0 && !std::exchange(packed_, true)) {
-      pack_small_tensors(*engine_);
-    }
-  });
+  engine_->end_iteration();
 }
 
 void RuntimeCore::quiesce(const char* operation) {
   const Lock lock;
   check_open(operation);
-  engine_->settle();
+  clients_.each([](RuntimeClient& client) { client.settle(); });
   engine_->device().synchronize();
   release_finished_collectives();
 }
@@ -237,9 +232,7 @@ void RuntimeCore::quiesce(const char* operation) {
 void RuntimeCore::suspend() {
   const Lock lock;
   quiesce("suspend");
-  for (TensorId id = 0; id < engine_->residency().id_count(); ++id) {
-    if (engine_->residency().entry(id).evictable()) engine_->move(id, Place::Host);
-  }
+  engine_->evict_all();
   engine_->device().synchronize();
 }
 
@@ -249,12 +242,12 @@ void RuntimeCore::close() {
     const Lock lock;
     if (closed_) return;
     engine_->check_callable("close");
-    engine_->end_deferring();
+    clients_.each([](RuntimeClient& client) { client.settle(); });
+    clients_.each([this](RuntimeClient& client) { client.leave(*this); });
     data_.end_loading(false);
     release_finished_collectives();
     units_->release_spare_pins();
-    const Residency& residency = engine_->residency();
-    if (residency.device_bytes() > residency.held_bytes() + residency.fixed_bytes()) {
+    if (engine_->usage().pinned_bytes > 0) {
       fail<StateError>(
           "close is not possible while tensors are in use. Leave every use() and wait ",
           "for every collective first");
@@ -277,7 +270,11 @@ void RuntimeCore::close() {
 
 void RuntimeCore::abandon() {
   const Lock lock;
+  engine_->await_turn();
   if (std::exchange(closed_, true)) return;
+  clients_.each([this](RuntimeClient& client) { client.leave(*this); });
+  clients_.clear();
+  remove_open_runtime(*this);
   for (const at::Tensor& tensor : data_.tensors()) set_gradient_callback(tensor, nullptr);
   data_.forget_tensors();
   adopt_assigned();

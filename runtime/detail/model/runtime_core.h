@@ -5,18 +5,36 @@
 #include <string>
 #include <vector>
 
+#include <twinmem/runtime/detail/model/distribution.h>
 #include <twinmem/runtime/detail/model/model_data.h>
 #include <twinmem/runtime/detail/model/units.h>
 
 namespace twinmem::detail {
 
-/// The most model data that one piece of a list op, or one batch of an optimizer step, should pin.
+/// The most model data that one batch of a list op or of an optimizer step should pin.
 std::int64_t batch_bytes_under(const PlacementLimits& limits);
+
+class RuntimeCore;
+
+/// Something that puts work on a runtime's weights off, such as twinmem's optimizer. It is called
+/// with the Lock held.
+class RuntimeClient {
+ public:
+  virtual ~RuntimeClient() = default;
+  /// Backward has made or added to `weight.grad()`.
+  virtual void gradient_arrived(const at::Tensor& weight) = 0;
+  /// Runs all that is put off.
+  virtual void settle() = 0;
+  /// Lets go of all that refers to `runtime`, which stops managing. If the runtime is not yet
+  /// `closed()`, its tensors live on and can still be used.
+  virtual void leave(RuntimeCore& runtime) = 0;
+};
 
 /// A runtime's working parts, and the calls that hooks make. Exported for the Python binding alone.
 class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore> {
  public:
-  explicit RuntimeCore(std::shared_ptr<Engine> engine);
+  /// The runtime may be dropped from any thread.
+  static std::shared_ptr<RuntimeCore> create(std::shared_ptr<Engine> engine);
   ~RuntimeCore();
   RuntimeCore(const RuntimeCore&) = delete;
   RuntimeCore& operator=(const RuntimeCore&) = delete;
@@ -58,23 +76,32 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   void abandon();
   [[nodiscard]] bool closed() const;
 
-  /// Using either needs the Lock.
-  [[nodiscard]] Engine& engine() { return *engine_; }
-  [[nodiscard]] ModelData& data() { return data_; }
+  /// Throws if the runtime is closed, or if its engine may not be called.
+  void check_open(const char* operation) const;
 
-  /// Whether this thread is in a step that adopts.
+  // These need the Lock.
+  [[nodiscard]] Engine& engine() const { return *engine_; }
+  [[nodiscard]] ModelData& data() { return data_; }
+  void add_client(const std::shared_ptr<RuntimeClient>& client) { clients_.add(client); }
+  /// The runtime does not keep it alive.
+  void set_distribution(std::weak_ptr<Distribution> spread) { distribution_ = std::move(spread); }
+  /// Null unless the model is sharded.
+  [[nodiscard]] std::shared_ptr<Distribution> distribution() const { return distribution_.lock(); }
+
+  /// Whether this thread is in a step that adopts: one that manages the tensors which it makes.
   static bool adopting();
   static void adopt_made(const at::Tensor& source, const at::Tensor& made, TensorKind kind);
 
  private:
-  void check_open(const char* operation) const;
+  explicit RuntimeCore(std::shared_ptr<Engine> engine);
   void watch_gradient(const at::Tensor& weight);
 
   std::shared_ptr<Engine> engine_;
   ModelData data_;
   std::shared_ptr<Units> units_;
+  Clients<RuntimeClient> clients_;
+  std::weak_ptr<Distribution> distribution_;
   std::int64_t weight_bytes_ = 0;
-  bool packed_ = false;
   bool closed_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/model/units.h>
 #include <twinmem/runtime/detail/torch/autograd.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
@@ -7,21 +8,11 @@
 namespace twinmem::detail {
 namespace {
 
-std::uint32_t version_of(const at::Tensor& tensor) {
-  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
-  return counter.enabled() ? counter.current_version() : 0;
-}
-
 /// A compiled block writes through raw pointers, and tells of it only by the version counter.
 void keep_raw_writes(const Units::Call& call) {
   for (std::size_t i = 0; i < call.tensors.size(); ++i) {
     if (version_of(call.tensors[i]) == call.versions[i]) continue;
-    Block* block = block_of(call.tensors[i]);
-    if (block == nullptr) continue;
-    Residency& residency = engine_of(*block).residency();
-    if (!residency.entry(block->id()).on_device || residency.entry(block->id()).dirty) continue;
-    block->prepare(true);
-    residency.mark_dirty(block->id());
+    if (const Managed found = locate(call.tensors[i])) found.engine->note_raw_write(found.id);
   }
 }
 
@@ -29,7 +20,7 @@ void keep_raw_writes(const Units::Call& call) {
 
 std::shared_ptr<Pins> Units::pin(const std::vector<at::Tensor>& tensors) {
   auto pins = std::make_shared<Pins>();
-  for (const at::Tensor& tensor : tensors) pins->add(tensor, Access::Read);
+  add_uses(*pins, tensors, Access::Read);
   if (pins->empty() || !pins->fit()) return nullptr;
   try {
     pins->acquire();
@@ -41,15 +32,10 @@ std::shared_ptr<Pins> Units::pin(const std::vector<at::Tensor>& tensors) {
   return pins;
 }
 
-bool Units::release_spare_pins() {
-  bool released = false;
+void Units::release_spare_pins() {
   for (const auto& spare : std::exchange(spare_pins_, {})) {
-    if (const auto pins = spare.lock()) {
-      pins->release();
-      released = true;
-    }
+    if (const auto pins = spare.lock()) pins->release();
   }
-  return released;
 }
 
 std::shared_ptr<Units::Pass> Units::advance_pass() {

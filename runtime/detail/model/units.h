@@ -13,7 +13,7 @@ namespace twinmem::detail {
 /// Pins a unit's weights around its forward and backward, for kernels that take raw pointers, and
 /// so that they are fetched as a group. These pins give way when an op needs the room: the dispatch
 /// key then fetches each tensor on its own. Calls need the Lock.
-class Units final : public PinHolder, public std::enable_shared_from_this<Units> {
+class Units final : public EngineClient, public std::enable_shared_from_this<Units> {
  public:
   /// One forward of a unit. Its pins last until `leave`, or until it is dropped.
   struct Call {
@@ -30,7 +30,7 @@ class Units final : public PinHolder, public std::enable_shared_from_this<Units>
   Call enter(std::vector<at::Tensor> tensors);
   /// With `pin_backward`, the tensors are pinned again when backward reaches one of `outputs`.
   void leave(Call call, const std::vector<at::Tensor>& outputs, bool pin_backward);
-  bool release_spare_pins() override;
+  void release_spare_pins() override;
 
  private:
   /// One backward call, and the units that it is inside of.
@@ -41,7 +41,7 @@ class Units final : public PinHolder, public std::enable_shared_from_this<Units>
   };
 
   std::shared_ptr<Pins> pin(const std::vector<at::Tensor>& tensors);
-  /// The running backward call, less the units that it has finished. Null outside backward.
+  /// The running backward call, or null. It first unpins the units that backward has finished.
   std::shared_ptr<Pass> advance_pass();
   void enter_backward(const std::shared_ptr<const Call>& call);
 

@@ -8,19 +8,26 @@
 
 namespace twinmem::detail {
 
-/// Elements a second that the CPU updates, with bf16 weights and fp32 moments, over `count` of
-/// them.
-TWINMEM_API double measure_cpu_update_rate(std::int64_t count);
+/// How many elements a second the CPU updates by `rule`. It times a bf16 weight of `count` of them.
+TWINMEM_API double measure_cpu_update_rate(const UpdateRule& rule, std::int64_t count);
+
+/// The updates of one step that the CPU could take.
+struct CpuWorkload {
+  /// The rule whose rate stands for all.
+  const UpdateRule* rule = nullptr;
+  std::int64_t elements = 0;
+  /// What taking all of them would keep off the link, each way.
+  std::int64_t link_bytes = 0;
+};
 
 /// Times steady iterations for a CpuShareSearch, without ever waiting for the device. Calls need
 /// the Lock.
 class CpuShareTuner {
  public:
   [[nodiscard]] const CpuShareSearch& search() const { return search_; }
-  /// At the end of a step. `link_bytes` is what updating all `elements` on the CPU would keep off
-  /// the link, each way.
-  void after_step(Engine& engine, std::int64_t elements, std::int64_t link_bytes);
-  /// When the last update of a step has been launched.
+  /// Call it at the end of each step.
+  void after_step(Engine& engine, const CpuWorkload& workload);
+  /// Call it when the last update of a step has been launched.
   void after_updates();
 
  private:
@@ -37,7 +44,7 @@ class CpuShareTuner {
     std::int64_t iteration = -1;
   };
 
-  void read_timing(Engine& engine, std::int64_t elements, std::int64_t link_bytes);
+  void read_timing(Engine& engine, const CpuWorkload& workload);
 
   CpuShareSearch search_;
   std::unique_ptr<Timing> timing_;

@@ -1,86 +1,97 @@
 #include <algorithm>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/container/flat_hash_set.h>
 
-#include <twinmem/runtime/detail/engine/pins.h>
-#include <twinmem/runtime/detail/model/runtime_core.h>
+#include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/optim/deferred_updates.h>
 #include <twinmem/runtime/detail/optim/executors.h>
+#include <twinmem/runtime/detail/optim/kernels/cpu_loops.h>
+#include <twinmem/runtime/detail/optim/kernels/launch.h>
 #include <twinmem/runtime/detail/torch/profiler_range.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
 
 namespace twinmem::detail {
 namespace {
 
-/// Smaller tensors move in packs, and are not worth a job on the CPU.
-constexpr std::int64_t kLeastCpuElements = 1 << 18;
-/// How far ahead of their use the CPU's weights start back to the device. Each such copy waits for
-/// the CPU, and every later copy waits behind it.
-constexpr std::int64_t kReloadAheadBytes = std::int64_t{192} << 20;
+StepOptions checked(StepOptions options) {
+  const double norm = options.max_grad_norm.value_or(1);
+  require(norm > 0, "max_grad_norm", norm, "above zero");
+  require_loss_scale(options.loss_scale);
+  require_not_negative("loss_scale_growth_interval",
+                       static_cast<double>(options.loss_scale_growth_interval));
+  const double cpu_share = options.cpu_share.value_or(0);
+  require(cpu_share >= 0 && cpu_share <= 1, "cpu_share", cpu_share, "in [0, 1]");
+  // A bad TWINMEM_SIMD is refused here, so that the kernels need not throw.
+  chosen_simd();
+  return options;
+}
 
-const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
-  return tensor.storage().unsafeGetStorageImpl();
+/// The ranks that hold the shares of these weights, or null if they are whole. It looks at all
+/// weights, since a rank whose shares are empty or have no gradient must take part in the sum too.
+std::shared_ptr<Distribution> ranks_of(const std::vector<UpdateGroup>& groups) {
+  std::optional<std::shared_ptr<Distribution>> common;
+  for (const UpdateGroup& group : groups) {
+    for (const at::Tensor& weight : group.weights) {
+      std::shared_ptr<Distribution> own = distribution_of(weight);
+      if (!own && (weight.numel() == 0 || !weight.requires_grad())) continue;
+      if (own && own->ranks() == 1) own = nullptr;
+      if (!common) common = own;
+      if (own == *common) continue;
+      fail<InvalidArgumentError>(
+          "twinmem's optimizer has weights of a sharded model and others beside them, so it cannot "
+          "tell their joint norm. Shard them together, use an optimizer for each, or in C++ give "
+          "the option sum_over_ranks");
+    }
+  }
+  return common.value_or(nullptr);
 }
 
 }  // namespace
 
-/// `p.data`, and so pickling, copy a tensor without any op. They do clone its backend metadata,
-/// which is the chance to run the weight's update before its bytes are read through the copy.
-class DeferredUpdates::CopyTrap final : public c10::BackendMeta {
- public:
-  CopyTrap(std::weak_ptr<DeferredUpdates> core, Member& member)
-      : core_(std::move(core)), member_(member) {}
-
-  [[nodiscard]] c10::intrusive_ptr<BackendMeta> clone(
-      const c10::intrusive_ptr<BackendMeta>& /*self*/) const override {
-    if (!Engine::any_deferred() || in_forked_child()) return nullptr;
-    try {
-      const Lock lock;
-      if (const auto core = core_.lock(); core && !core->busy_) core->run(member_);
-    } catch (const Error& error) {
-      rethrow_through_torch(error);
-    }
-    return nullptr;
+DeferredUpdates::Busy::Busy(DeferredUpdates& owner) : owner_(owner) {
+  // Another thread may have given up the Lock in the middle of an update.
+  for (const auto& joined : std::vector(owner.joined_)) {
+    if (const auto runtime = joined.lock()) runtime->engine().await_turn();
   }
-
- private:
-  std::weak_ptr<DeferredUpdates> core_;
-  Member& member_;
-};
-
-std::shared_ptr<DeferredUpdates> DeferredUpdates::create(optim::AdamOptions options) {
-  return {new DeferredUpdates(std::move(options)), [](DeferredUpdates* core) {
-            if (!in_forked_child()) Lock::run_when_idle([core] { delete core; });
-          }};
+  outer_ = std::exchange(owner.busy_, true);
 }
 
-DeferredUpdates::DeferredUpdates(optim::AdamOptions options)
-    : options_(std::move(options)), control_(options_.loss_scale) {
-  cpu_kernels();
+std::shared_ptr<DeferredUpdates> DeferredUpdates::create(StepOptions options) {
+  return {new DeferredUpdates(checked(std::move(options))), DeleteWhenIdle()};
 }
 
-DeferredUpdates::~DeferredUpdates() {
-  Engine::deferred_count -= pending_count_;
+DeferredUpdates::DeferredUpdates(StepOptions options)
+    : options_(std::move(options)), control_(options_.loss_scale), cpu_share_(options_.cpu_share) {}
+
+DeferredUpdates::~DeferredUpdates() = default;
+
+DeferredUpdates::Member* DeferredUpdates::find(const at::Tensor& weight) const {
+  const auto found = by_weight_.find(key_of(weight));
+  return found != by_weight_.end() ? found->second : nullptr;
 }
 
-DeferredUpdates::Member& DeferredUpdates::member_for(const at::Tensor& weight) {
-  if (!weight.defined()) fail<InvalidArgumentError>("twinmem's Adam was given an undefined tensor");
-  if (const auto found = by_weight_.find(weight.unsafeGetTensorImpl()); found != by_weight_.end()) {
-    return *found->second;
+DeferredUpdates::Member& DeferredUpdates::take_in(const at::Tensor& weight,
+                                                  const std::shared_ptr<const UpdateRule>& rule) {
+  if (!weight.defined()) {
+    fail<InvalidArgumentError>("twinmem's optimizer was given an undefined tensor");
   }
+  if (Member* known = find(weight)) return *known;
   if (options_.accumulate_in_fp32 && weight.requires_grad() && weight.grad_dtype() != c10::kFloat) {
     const at::Tensor earlier = std::exchange(weight.mutable_grad(), {});
     weight.set_grad_dtype(c10::kFloat);
     if (earlier.defined()) weight.mutable_grad() = earlier.to(c10::kFloat);
   }
-  Member& member = members_.emplace_back(weight, std::ssize(members_), options_.moments_dtype);
-  by_weight_[weight.unsafeGetTensorImpl()] = &member;
+  Member& member = members_.emplace_back(weight, std::ssize(members_), rule);
+  by_weight_[key_of(weight)] = &member;
   return member;
 }
 
-void DeferredUpdates::add(std::span<const at::Tensor> weights) {
+void DeferredUpdates::add(const std::vector<UpdateGroup>& groups) {
   const Lock lock;
-  for (const at::Tensor& weight : weights) member_for(weight);
+  for (const UpdateGroup& group : groups) {
+    for (const at::Tensor& weight : group.weights) take_in(weight, group.rule);
+  }
 }
 
 void DeferredUpdates::attach(RuntimeCore& runtime) {
@@ -90,26 +101,33 @@ void DeferredUpdates::attach(RuntimeCore& runtime) {
   const Member* largest = nullptr;
   for (const Member& member : members_) {
     const at::Tensor& weight = member.weight();
-    if (!weight.requires_grad() ||
-        (member.engine() != nullptr && member.engine() != &runtime.engine()))
-      continue;
+    const RuntimeCore* owner = member.runtime();
+    if (!weight.requires_grad() || (owner != nullptr && owner != &runtime)) continue;
     const std::int64_t gradient_bytes =
         weight.numel() * (options_.accumulate_in_fp32 ? 4 : weight.element_size());
     if (!weight.grad().defined()) extra_bytes += gradient_bytes;
-    extra_bytes += weight.numel() * member.state_bytes_per_element();
+    extra_bytes += member.state_bytes();
     const std::int64_t bytes =
-        weight.numel() * weight.element_size() + gradient_bytes + kLeastStagingBytes;
+        weight.numel() * weight.element_size() + gradient_bytes + least_staging_bytes(member);
     if (bytes <= op_bytes) continue;
     op_bytes = bytes;
     largest = &member;
   }
   if (largest != nullptr) runtime.check_training(extra_bytes, op_bytes, largest->weight());
-  attached_ = runtime.engine().weak_from_this();
-  runtime.engine().defer(shared_from_this());
+  attached_ = runtime.weak_from_this();
+  join(runtime);
+}
+
+void DeferredUpdates::join(RuntimeCore& runtime) {
+  const auto same = [&](const auto& other) { return other.lock().get() == &runtime; };
+  if (std::ranges::any_of(joined_, same)) return;
+  joined_.push_back(runtime.weak_from_this());
+  runtime.add_client(shared_from_this());
+  runtime.engine().add_client(shared_from_this());
 }
 
 void DeferredUpdates::watch(const at::Tensor& tensor, Member& member, Role role) {
-  auto& watchers = watchers_[storage_of(tensor)];
+  auto& watchers = watchers_[storage_key(tensor)];
   const auto same = [&](const Watcher& other) {
     return other.member == &member && other.role == role;
   };
@@ -117,16 +135,15 @@ void DeferredUpdates::watch(const at::Tensor& tensor, Member& member, Role role)
 }
 
 void DeferredUpdates::watch_state(Member& member) {
-  if (member.engine() == nullptr) return;
+  if (member.runtime() == nullptr) return;
   watch(member.values(), member, Role::Weight);
-  for (const at::Tensor& tensor : member.state()) {
-    if (tensor.defined()) watch(tensor, member, Role::State);
-  }
+  for (const StateTensor& each : member.state()) watch(each.tensor, member, Role::State);
 }
 
 void DeferredUpdates::bind(Member& member) {
-  member.bind(attached_.lock().get());
-  if (Engine* engine = member.engine()) engine->defer(shared_from_this());
+  const auto attached = attached_.lock();
+  member.bind(attached && !attached->closed() ? attached.get() : nullptr);
+  if (RuntimeCore* runtime = member.runtime()) join(*runtime);
   watch_state(member);
   control_.fit(member.weight().device(), std::ssize(members_));
 }
@@ -140,59 +157,57 @@ void DeferredUpdates::measure(Member& member, const at::Tensor& gradient) {
                    format_of(gradient.scalar_type()));
 }
 
+/// Measures a gradient while it is still on the device, so that `step` need not fetch it again.
 void DeferredUpdates::gradient_arrived(const at::Tensor& weight) {
-  const auto found = by_weight_.find(weight.unsafeGetTensorImpl());
-  if (found == by_weight_.end()) return;
-  Member& member = *found->second;
-  // The sum is measured while it is still on the device, once it is probably complete.
-  if (++member.arrivals < member.usual_arrivals) return;
+  Member* member = find(weight);
+  // With several backward passes in a step, only the last is measured. Their number probably stays.
+  if (member == nullptr || ++member->arrivals < member->usual_arrivals) return;
+  const Busy busy(*this);
   const at::Tensor& gradient = weight.grad();
-  Block* block = block_of(gradient);
+  const Managed found = locate(gradient);
   const bool usable_type =
       gradient.scalar_type() == c10::kFloat || format_of(gradient.scalar_type()) != Format::Fp32;
-  if (block == nullptr || block->exposed || !usable_type ||
+  if (!found || found.engine->exposed(found.id) || !usable_type ||
       gradient.strides() != weight.strides() || !gradient.is_non_overlapping_and_dense()) {
     return;
   }
-  const Busy busy(*this);
   control_.fit(weight.device(), std::ssize(members_));
-  measure(member, gradient);
-  member.measured = {gradient.storage().getWeakStorageImpl(), gradient._version()};
-  watch(gradient, member, Role::Gradient);
-  if (!member.for_cpu) return;
+  measure(*member, gradient);
+  member->measured = {gradient.storage().getWeakStorageImpl(), version_of(gradient)};
+  watch(gradient, *member, Role::Gradient);
+  if (!member->for_cpu) return;
   try {
-    const TensorId id = block->id();
-    engine_of(*block).transfers().replicate({&id, 1});
+    found.engine->write_back(found.id);
   } catch (const HostMemoryError& error) {
     log(LogLevel::Debug, "a write-back was put off: ", error.what());
   }
 }
 
-std::vector<std::pair<DeferredUpdates::Member*, PendingUpdate>> DeferredUpdates::prepare_updates(
-    const std::vector<UpdateGroup>& groups) {
-  std::vector<std::pair<Member*, PendingUpdate>> updates;
+DeferredUpdates::Updates DeferredUpdates::prepare_updates(const std::vector<UpdateGroup>& groups) {
+  Updates updates;
   absl::flat_hash_set<const Member*> stepping;
   for (const UpdateGroup& group : groups) {
     for (const at::Tensor& weight : group.weights) {
-      Member& member = member_for(weight);
+      Member& member = take_in(weight, group.rule);
       if (!weight.grad().defined()) continue;
-      member.check();
-      if (stepping.insert(&member).second)
-        updates.emplace_back(&member, PendingUpdate{group.settings});
+      member.check(*group.rule);
+      if (!stepping.insert(&member).second) continue;
+      member.set_rule(group.rule);
+      updates.emplace_back(&member, PendingUpdate{});
     }
   }
   std::optional<c10::Device> device;
   for (auto& [member, update] : updates) {
     bind(*member);
     if (std::exchange(device, control_.device()).value_or(control_.device()) != control_.device()) {
-      fail<InvalidArgumentError>("twinmem's Adam needs all parameters on one device, but ",
+      fail<InvalidArgumentError>("twinmem's optimizer needs all parameters on one device, but ",
                                  member->name(), " is on ", control_.device().str(),
                                  ". Use an optimizer for each device");
     }
-    if (member->engine() == nullptr) member->make_state(Place::Device);
+    if (member->runtime() == nullptr) member->make_state(Place::Device);
     update.gradient = member->gradient();
-    const bool current = member->has_measured(storage_of(update.gradient)) &&
-                         member->measured->version == member->weight().grad()._version();
+    const bool current = member->has_measured(storage_key(update.gradient)) &&
+                         member->measured->version == version_of(member->weight().grad());
     if (!current) measure(*member, update.gradient);
   }
   for (Member& member : members_) {
@@ -205,92 +220,85 @@ std::vector<std::pair<DeferredUpdates::Member*, PendingUpdate>> DeferredUpdates:
   return updates;
 }
 
-void DeferredUpdates::put_off(std::vector<std::pair<Member*, PendingUpdate>> updates) {
+void DeferredUpdates::put_off(Updates updates) {
   for (auto& [member, update] : updates) {
     member->pending = std::move(update);
     member->count_write();
   }
   pending_count_ += std::ssize(updates);
-  Engine::deferred_count += std::ssize(updates);
   watchers_.clear();
   for (Member& member : members_) {
     member.measured.reset();
     member.usual_arrivals = std::exchange(member.arrivals, 0);
     watch_state(member);
-    if (!member.pending || member.engine() == nullptr) continue;
+    if (!member.pending || member.runtime() == nullptr) continue;
     watch(member.pending->gradient, member, Role::Gradient);
-    member.weight().unsafeGetTensorImpl()->set_backend_meta(
-        c10::make_intrusive<CopyTrap>(weak_from_this(), member));
+    set_alias_callback(member.weight(), [weak = weak_from_this(), &member] {
+      if (const auto self = weak.lock()) self->run_before_alias(member);
+    });
+  }
+}
+
+/// `p.data`, and so pickling, make an alias whose bytes can then be read without any op.
+void DeferredUpdates::run_before_alias(Member& member) {
+  if (pending_count_ == 0 || in_forked_child()) return;
+  try {
+    const Lock lock;
+    if (RuntimeCore* runtime = member.runtime()) runtime->engine().await_turn();
+    if (!busy_) run(member);
+  } catch (const Error& error) {
+    rethrow_through_torch(error);
   }
 }
 
 void DeferredUpdates::start_cpu_share() {
   std::vector<Member*> waiting;
-  Engine* engine = nullptr;
-  std::int64_t elements = 0;
-  std::int64_t link_bytes = 0;
+  RuntimeCore* runtime = nullptr;
   for (Member& member : members_) {
     member.for_cpu = false;
-    if (!member.pending || (engine != nullptr && member.engine() != engine)) continue;
-    engine = member.engine();
+    if (!member.pending || (runtime != nullptr && member.runtime() != runtime)) continue;
+    runtime = member.runtime();
     waiting.push_back(&member);
-    elements += member.values().numel();
-    link_bytes += member.values().numel() *
-                  (member.state_bytes_per_element() - member.values().element_size());
   }
-  if (engine == nullptr) return;
-  // The verdict is on the current stream, which later uses must follow even if they are on another.
-  engine->backend().note_compute_access(nullptr, 0, false);
-  // The CPU takes the weights that are needed last, which gives it the whole forward to work in.
-  std::stable_sort(waiting.begin(), waiting.end(),
-                   [](const Member* a, const Member* b) { return a->needed_at < b->needed_at; });
-  const double share = cpu_share();
-  double left = share * static_cast<double>(elements);
-  for (auto member = waiting.rbegin(); member != waiting.rend(); ++member) {
-    const auto count = static_cast<double>((*member)->values().numel());
-    if (count / 2 > left) break;
-    (*member)->for_cpu = options_.cpu_share || count >= kLeastCpuElements;
-    left -= count;
-  }
-  std::erase_if(waiting, [](const Member* member) { return !member->for_cpu; });
-  if (!options_.cpu_share) tuner_.after_step(*engine, elements, link_bytes);
-  if (waiting.empty()) return;
-  try {
-    const at::Tensor& decided = control_.decided();
-    host_decided_ = engine->transfers().arena().allocate(decided.numel());
-    host_decided_->writer = engine->device().state()->streams().copy(
-        Stream::ToHost, host_decided_->data, decided.data_ptr(), decided.numel());
-    engine->accounts().count_move(Place::Host, TensorKind::Other, decided.numel());
-    for (Member* member : waiting) {
-      update_on_cpu(*member, *host_decided_, options_.seed);
-      to_reload_.push_back(member);
-      block_of(member->values())->awaits_cpu = true;
-      watch_state(*member);
+  if (runtime == nullptr) return;
+  Engine& engine = runtime->engine();
+  // The verdict is on the current stream. This makes later uses follow it even if they are on
+  // another.
+  engine.backend().note_compute_access(nullptr, 0, false);
+  std::ranges::stable_sort(waiting, {}, &Member::needed_at);
+  const std::vector<Slot*> chosen = cpu_share_.choose(engine, {waiting.begin(), waiting.end()});
+  const absl::Cleanup watch_new_state = [&] {
+    for (Slot* slot : chosen) {
+      auto& member = static_cast<Member&>(*slot);
+      member.for_cpu = true;
+      watch_state(member);
     }
-  } catch (const HostMemoryError& error) {
-    log(LogLevel::Info, "some updates stay on the device: ", error.what());
-  }
+  };
+  cpu_share_.start(engine, chosen, control_, options_.seed);
 }
 
 void DeferredUpdates::step(const std::vector<UpdateGroup>& groups, const at::Tensor& outer_scale) {
   settle();
-  std::vector<std::pair<Member*, PendingUpdate>> updates;
+  Updates updates;
   at::Tensor squared_norm;
+  std::shared_ptr<Distribution> ranks;
   {
     const Busy busy(*this);
     updates = prepare_updates(groups);
+    if (!options_.sum_over_ranks) ranks = ranks_of(groups);
     squared_norm = control_.add_up();
   }
-  // Without the Lock, since a collective may have to wait for threads that need it.
+  // All ranks must clip by the same norm, and skip together.
   if (options_.sum_over_ranks) options_.sum_over_ranks(squared_norm);
+  if (ranks) ranks->sum_over_ranks(squared_norm);
   {
     const Busy busy(*this);
     last_norm_ = control_.judge(options_.max_grad_norm.value_or(0),
                                 options_.loss_scale_growth_interval, outer_scale);
     put_off(std::move(updates));
   }
-  // The step is taken, so a failure from here on must not invite a second call. What could not be
-  // started stays queued for its next use.
+  // The step has been counted, so an error from here on would make the caller take it twice. An
+  // update that cannot be started stays pending instead.
   try {
     for (Member& member : members_) {
       const Lock lock;
@@ -303,72 +311,50 @@ void DeferredUpdates::step(const std::vector<UpdateGroup>& groups, const at::Ten
   }
 }
 
-void DeferredUpdates::reload_up_to(const Member& member) {
-  const auto bytes_of = [](const Member& other) {
-    return static_cast<std::int64_t>(other.values().nbytes());
-  };
-  const auto queued = [](const Member& other) {
-    const Block* block = block_of(other.values());
-    return block != nullptr && block->awaits_cpu;
-  };
-  while (!to_reload_.empty() &&
-         (queued(member) || reloading_bytes_ < bytes_of(member) + kReloadAheadBytes)) {
-    const Member& next = *to_reload_.front();
-    to_reload_.pop_front();
-    reloading_bytes_ += bytes_of(next);
-    if (Block* block = block_of(next.values())) {
-      block->awaits_cpu = false;
-      block->reload();
-    }
-  }
-  reloading_bytes_ -= bytes_of(member);
-}
-
 void DeferredUpdates::run(Member& member) {
   if (!member.pending) return;
   const ProfilerRange range("twinmem::update");
   const Busy busy(*this);
-  Engine* engine = member.engine();
-  if (engine != nullptr) engine->check_callable("an update that was put off");
+  // Another thread may have run it while this one waited for its turn.
+  if (!member.pending) return;
+  RuntimeCore* runtime = member.runtime();
+  if (runtime != nullptr) runtime->engine().check_callable("an update that was put off");
   if (member.pending->on_cpu) {
-    reload_up_to(member);
-    engine->device().state()->streams().wait(*member.pending->on_cpu, engine->accounts().stalls());
+    cpu_share_.await(runtime->engine(), member);
   } else {
     update_on_device(member, control_, options_.seed);
     watch_state(member);
   }
   member.pending.reset();
   member.needed_at = ++run_count_;
-  --Engine::deferred_count;
-  if (--pending_count_ > 0) return;
-  to_reload_.clear();
-  reloading_bytes_ = 0;
-  host_decided_.reset();
-  tuner_.after_updates();
+  if (--pending_count_ == 0) cpu_share_.finish_step();
 }
 
 void DeferredUpdates::settle() {
-  // The Lock is given up in between, which is when a finished gradient is freed.
+  // The Lock is given up after each update, which is when its gradient is freed.
   for (Member& member : members_) {
     const Lock lock;
     run(member);
   }
 }
 
+void DeferredUpdates::settle_when_idle() noexcept {
+  if (!in_forked_child()) Lock::run_when_idle([self = shared_from_this()] { self->settle(); });
+}
+
 void DeferredUpdates::before_use(Engine& engine, std::span<const Request> requests) {
   if (busy_) return;
   for (const Request& request : requests) {
     const bool write = request.access != Access::Read;
-    const Block* block = engine.transfers().block(request.id);
-    if ((!write && pending_count_ == 0) || block == nullptr) continue;
-    for (const c10::StorageImpl* storage : block->storages()) {
+    if (!write && pending_count_ == 0) continue;
+    for (const StorageKey storage : engine.storages(request.id)) {
       const auto found = watchers_.find(storage);
       if (found == watchers_.end()) continue;
       for (const auto [member, role] : absl::InlinedVector<Watcher, 1>(found->second)) {
         if (role == Role::Gradient) {
-          // Gradients come and go, so the address may be another's by now.
+          // Gradients come and go, so the key may be another storage's by now.
           if (write && member->has_measured(storage)) member->measured.emplace();
-          if (write && member->pending && storage_of(member->pending->gradient) == storage)
+          if (write && member->pending && storage_key(member->pending->gradient) == storage)
             run(*member);
           continue;
         }
@@ -381,24 +367,23 @@ void DeferredUpdates::before_use(Engine& engine, std::span<const Request> reques
   }
 }
 
-void DeferredUpdates::forget(Engine& engine) {
+void DeferredUpdates::leave(RuntimeCore& runtime) {
   const Busy busy(*this);
   for (Member& member : members_) {
-    if (member.engine() != &engine) continue;
+    if (member.runtime() != &runtime) continue;
     if (member.pending) {
-      if (member.pending->on_cpu)
-        engine.device().state()->streams().synchronize(*member.pending->on_cpu);
+      if (member.pending->on_cpu) runtime.engine().device().synchronize();
       --pending_count_;
-      --Engine::deferred_count;
-    } else if (engine.runtime != nullptr && !engine.runtime->closed()) {
+    } else if (!runtime.closed()) {
       member.reconcile();
     }
+    set_alias_callback(member.weight(), nullptr);
     member.unbind();
   }
-  to_reload_.clear();
-  reloading_bytes_ = 0;
-  if (pending_count_ == 0) host_decided_.reset();
-  tuner_ = {};
+  cpu_share_.forget_engine(pending_count_ > 0);
+  std::erase_if(joined_, [&](const auto& other) {
+    return other.expired() || other.lock().get() == &runtime;
+  });
 }
 
 }  // namespace twinmem::detail

@@ -3,10 +3,10 @@
 #include <ATen/ops/empty_strided.h>
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_join.h>
+#include <c10/util/accumulate.h>
 
-#include <twinmem/runtime/detail/engine/pins.h>
-#include <twinmem/runtime/detail/model/flat_buffers.h>
-#include <twinmem/runtime/detail/model/runtime_core.h>
+#include <twinmem/runtime/detail/model/open_runtimes.h>
+#include <twinmem/runtime/detail/optim/kernels/launch.h>
 #include <twinmem/runtime/detail/optim/slot.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/torch/tensors.h>
@@ -14,8 +14,7 @@
 namespace twinmem::detail {
 namespace {
 
-constexpr std::array kParts = {Slot::Extra, Slot::ExpAvg, Slot::ExpAvgSq};
-constexpr std::array kSuffixes = {".master", ".exp_avg", ".exp_avg_sq"};
+using Role = StatePart::Role;
 
 bool same_layout(const at::Tensor& a, const at::Tensor& b) {
   if (a.sizes() != b.sizes()) return false;
@@ -25,18 +24,11 @@ bool same_layout(const at::Tensor& a, const at::Tensor& b) {
   return true;
 }
 
-at::Tensor tensor_like(c10::Storage storage, c10::ScalarType type, const at::Tensor& layout) {
-  const at::Tensor tensor = bytes_of(storage, 0, 0);
-  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  impl.set_storage_and_dtype(std::move(storage), c10::scalarTypeToTypeMeta(type));
-  impl.set_sizes_and_strides(layout.sizes(), layout.strides(), 0);
-  return tensor;
-}
-
-/// The elements of a dense tensor of 16-bit values, in the order of memory.
-at::Tensor raw_words(const at::Tensor& tensor) {
-  const std::int64_t begin = 2 * tensor.storage_offset();
-  return bytes_of(tensor.storage(), begin, begin + 2 * tensor.numel()).view(at::kShort);
+/// The elements of a dense tensor in the order of memory, read as `type`. Ops on them are no uses.
+at::Tensor raw_elements(const at::Tensor& tensor, c10::ScalarType type) {
+  const std::int64_t begin = tensor.storage_offset() * tensor.element_size();
+  return bytes_of(tensor.storage(), begin, begin + tensor.numel() * tensor.element_size())
+      .view(type);
 }
 
 Pins pinned(std::initializer_list<std::pair<at::Tensor, Access>> uses) {
@@ -46,93 +38,100 @@ Pins pinned(std::initializer_list<std::pair<at::Tensor, Access>> uses) {
   return pins;
 }
 
+bool among(const StateParts& parts, const StatePart& part) {
+  return std::find(parts.begin(), parts.end(), part) != parts.end();
+}
+
 }  // namespace
 
-Format format_of(c10::ScalarType type) {
-  if (type == c10::kBFloat16) return Format::Bf16;
-  return type == c10::kHalf ? Format::Fp16 : Format::Fp32;
+std::vector<std::int64_t> shape_of(const StatePart& part, c10::IntArrayRef sizes) {
+  if (part.elements_per_item == 1) return sizes.vec();
+  return {part.items(c10::multiply_integers(sizes))};
 }
 
-at::Tensor raw_alias(const at::Tensor& tensor) {
-  return tensor_on(tensor.storage(), tensor, tensor.storage_offset() * tensor.element_size());
-}
-
-Engine* Slot::engine() const {
-  const Block* block = block_of(values());
-  Engine* engine = block != nullptr ? &engine_of(*block) : engine_.lock().get();
-  return engine != nullptr && engine->runtime != nullptr ? engine : nullptr;
+RuntimeCore* Slot::runtime() const {
+  if (locate(values())) return runtime_of(values());
+  const auto last = runtime_.lock();
+  return last && std::ranges::count(open_runtimes(), last.get()) > 0 ? last.get() : nullptr;
 }
 
 std::string Slot::name() const {
-  Engine* owner = engine();
-  const std::string name = owner != nullptr ? owner->runtime->data().name_of(weight_) : "";
+  RuntimeCore* owner = runtime();
+  const std::string name = owner != nullptr ? owner->data().name_of(weight_) : "";
   return name.empty() ? text("parameter ", index_) : name;
 }
 
-void Slot::check() const {
+void Slot::check(const UpdateRule& rule) const {
   const auto refuse = [&](const auto&... cause) {
-    fail<InvalidArgumentError>("twinmem's Adam cannot update ", name(), ": ", cause...);
+    fail<InvalidArgumentError>("twinmem's optimizer cannot update ", name(), ": ", cause...);
   };
   const c10::ScalarType type = weight_.scalar_type();
   if (type != c10::kFloat && format_of(type) == Format::Fp32) {
     refuse("it is of type ", c10::toString(type),
            ". Use float32, bfloat16 or float16, or a stock optimizer");
   }
-  check_dense(weight_, "twinmem's Adam");
+  check_dense(weight_, "twinmem's optimizer");
   if (!weight_.is_non_overlapping_and_dense()) refuse("it has gaps in memory. Make it contiguous");
   if (weight_.grad().layout() != c10::kStrided)
     refuse("its gradient is sparse. Use torch.optim.SparseAdam for it");
-  check_dense(weight_.grad(), "twinmem's Adam");
-  for (const at::Tensor& other : {weight_.grad(), state_[ExpAvg]}) {
-    if (!other.defined() || other.sizes() == weight_.sizes()) continue;
+  check_dense(weight_.grad(), "twinmem's optimizer");
+  const auto refuse_shape = [&](const at::Tensor& other) {
     refuse("its shape is [", absl::StrJoin(weight_.sizes(), ", "),
            "], but its gradient or state has [", absl::StrJoin(other.sizes(), ", "),
            "]. Make a new optimizer after resizing a parameter");
+  };
+  if (weight_.grad().sizes() != weight_.sizes()) refuse_shape(weight_.grad());
+  const StateParts wanted = rule.parts(type);
+  for (const auto& [part, tensor] : state_) {
+    if (part.role != Role::Moment) continue;
+    if (!among(wanted, part))
+      refuse("its group's rule does not keep the ", part.key, " that it has");
+    if (tensor.sizes() != shape_of(part, weight_.sizes())) refuse_shape(tensor);
   }
 }
 
-void Slot::bind(Engine* fallback) {
-  const Block* block = block_of(weight_);
-  Engine* owner = block != nullptr ? &engine_of(*block) : engine();
+void Slot::bind(RuntimeCore* fallback) {
+  RuntimeCore* owner = locate(weight_) ? runtime_of(weight_) : runtime();
   if (owner == nullptr) owner = fallback;
-  if (owner == nullptr || owner->runtime == nullptr || weight_.numel() == 0) {
+  if (owner == nullptr || weight_.numel() == 0) {
     conform_state();
     follow_version();
     return;
   }
-  engine_ = owner->weak_from_this();
-  if (block == nullptr || (weight_.grad().defined() && block_of(weight_.grad()) == nullptr)) {
-    owner->runtime->take_weights({weight_});
+  runtime_ = owner->weak_from_this();
+  if (!locate(weight_) || (weight_.grad().defined() && !locate(weight_.grad()))) {
+    owner->take_weights({weight_});
   }
   const bool comparable = values().dtype() == weight_.dtype() && same_layout(values(), weight_);
   if (!comparable) {
     values_before_.reset();
-    state_[Extra].reset();
+    std::erase_if(state_, [](const StateTensor& each) { return each.part.role != Role::Moment; });
   } else if (!values().is_alias_of(weight_) ||
              values().storage_offset() != weight_.storage_offset()) {
     before_outside_write();
   }
-  // An alias of ours would keep a part of a flat buffer from ever being cut loose.
+  // A view of a shared buffer gets its own storage only once nothing else refers to the buffer. An
+  // alias of ours would prevent that for good.
   const bool left_alone =
-      block_of(weight_) == nullptr && weight_.device() == owner->backend().torch_device();
+      !locate(weight_) && weight_.device() == owner->engine().backend().torch_device();
   values_ = left_alone ? at::Tensor() : raw_alias(weight_);
   conform_state();
   if (std::exchange(left_alone_, left_alone) || left_alone) follow_version();
 }
 
+/// For a weight that is not managed, the version tells that someone wrote it but not where. So the
+/// whole remainder is cleared.
 void Slot::follow_version() {
-  if (std::exchange(version_, weight_._version()) != weight_._version() &&
-      dtype_of(Extra) == c10::kShort && state_[Extra].defined()) {
-    state_[Extra].zero_();
-  }
+  const bool written = std::exchange(version_, version_of(weight_)) != version_of(weight_);
+  if (const at::Tensor low_bits = remainder(); written && low_bits.defined()) low_bits.zero_();
 }
 
 void Slot::unbind() {
   pending.reset();
-  engine_.reset();
+  runtime_.reset();
   values_.reset();
   values_before_.reset();
-  version_ = weight_._version();
+  version_ = version_of(weight_);
 }
 
 at::Tensor Slot::gradient() {
@@ -146,110 +145,121 @@ at::Tensor Slot::gradient() {
       at::empty_strided(weight_.sizes(), weight_.strides(),
                         weight_.options().dtype(usable_type ? given.scalar_type() : c10::kFloat));
   copy.copy_(given);
-  if (Engine* owner = engine())
-    owner->runtime->data().take(copy, name() + ".grad", TensorKind::Gradient);
+  if (RuntimeCore* owner = runtime()) {
+    owner->data().take(copy, name() + ".grad", TensorKind::Gradient);
+  }
   return raw_alias(copy);
 }
 
 void Slot::count_write() {
-  weight_.unsafeGetTensorImpl()->bump_version();
-  version_ = weight_._version();
+  detail::count_write(weight_);
+  version_ = version_of(weight_);
 }
 
-std::optional<c10::ScalarType> Slot::dtype_of(Part part) const {
-  if (part != Extra) return moments_dtype_;
-  const Format format = format_of(values().scalar_type());
-  if (format == Format::Fp32) return std::nullopt;
-  return format == Format::Bf16 ? c10::kShort : c10::kFloat;
+bool Slot::has_state() const {
+  return !state_.empty() && std::ranges::all_of(parts(), [&](const StatePart& part) {
+    return part.role != Role::Moment || std::ranges::count(state_, part, &StateTensor::part) > 0;
+  });
 }
 
-std::int64_t Slot::state_bytes_per_element() const {
-  std::size_t bytes = 0;
-  for (const Part part : kParts) {
-    if (const auto type = dtype_of(part)) bytes += c10::elementSize(*type);
+bool Slot::state_fits() const {
+  return std::ranges::all_of(state_, [&](const StateTensor& each) {
+    return each.part.role != Role::Moment ||
+           each.tensor.sizes() == shape_of(each.part, weight_.sizes());
+  });
+}
+
+at::Tensor Slot::remainder() const {
+  for (const auto& [part, tensor] : state_) {
+    if (part.role == Role::Remainder) return tensor;
   }
-  return static_cast<std::int64_t>(bytes);
+  return {};
 }
 
-at::Tensor Slot::make_part(Part part, Place place) {
+at::Tensor Slot::make_part(const StatePart& part, Place place) {
   const at::Tensor& like = values();
-  const c10::ScalarType type = dtype_of(part).value();
-  Engine* owner = engine();
+  const std::vector<std::int64_t> sizes = shape_of(part, like.sizes());
+  const auto strides =
+      part.elements_per_item == 1 ? like.strides().vec() : std::vector<std::int64_t>{1};
+  RuntimeCore* owner = runtime();
   if (owner == nullptr || like.numel() == 0) {
-    return at::empty_strided(like.sizes(), like.strides(), like.options().dtype(type)).zero_();
+    return at::empty_strided(sizes, strides, like.options().dtype(part.dtype)).zero_();
   }
-  const std::string label = name() + kSuffixes.at(part);
-  const std::int64_t bytes = like.numel() * static_cast<std::int64_t>(c10::elementSize(type));
-  at::Tensor zeros =
-      tensor_like(owner->make_zeros(label, TensorKind::OptimizerState, bytes, place), type, like);
-  owner->runtime->data().take(zeros, label, TensorKind::OptimizerState);
+  // Saved traces know a remainder as the master too.
+  const std::string label = text(name(), ".", part.role == Role::Moment ? part.key : "master");
+  at::Tensor zeros = tensor_on(owner->engine().make_zeros(label, TensorKind::OptimizerState,
+                                                          part.bytes(like.numel()), place),
+                               part.dtype, sizes, strides);
+  owner->data().take(zeros, label, TensorKind::OptimizerState);
   return zeros;
 }
 
 void Slot::make_state(Place place) {
-  for (const Part part : kParts) {
-    if (!state_.at(part).defined() && dtype_of(part)) state_.at(part) = make_part(part, place);
+  const StateParts wanted = parts();
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    if (i < state_.size() && state_[i].part == wanted[i]) continue;
+    StateTensor made{wanted[i], make_part(wanted[i], place)};
+    state_.insert(state_.begin() + static_cast<std::ptrdiff_t>(i), std::move(made));
   }
 }
 
 void Slot::drop_state() {
-  state_ = {};
+  state_.clear();
   values_before_.reset();
 }
 
+/// Gives the state the device, the layout and the runtime that the weight has now.
 void Slot::conform_state() {
-  if (state_[Extra].defined() && state_[Extra].scalar_type() != dtype_of(Extra))
-    state_[Extra].reset();
-  Engine* owner = engine();
-  for (const Part part : kParts) {
-    at::Tensor& tensor = state_.at(part);
-    if (!tensor.defined()) continue;
-    const bool placed =
-        owner == nullptr || tensor.numel() == 0 || owner->runtime->data().holds(tensor);
-    if (placed && same_layout(tensor, values()) && tensor.device() == values().device()) continue;
+  const StateParts wanted = parts();
+  std::erase_if(state_, [&](const StateTensor& each) { return !among(wanted, each.part); });
+  RuntimeCore* owner = runtime();
+  for (auto& [part, tensor] : state_) {
+    const bool placed = owner == nullptr || tensor.numel() == 0 || owner->data().holds(tensor);
+    const bool laid_out = part.elements_per_item > 1 || same_layout(tensor, values());
+    if (placed && laid_out && tensor.device() == values().device()) continue;
     tensor = make_part(part, Place::Device).copy_(tensor);
   }
 }
 
 void Slot::before_outside_write() {
-  Engine* owner = engine();
-  if (owner == nullptr || values_before_.defined() || !state_[Extra].defined() ||
-      dtype_of(Extra) != c10::kShort) {
-    return;
-  }
+  RuntimeCore* owner = runtime();
+  if (owner == nullptr || values_before_.defined() || !remainder().defined()) return;
+  Engine& engine = owner->engine();
   const Pins pins = pinned({{values(), Access::Read}});
-  const at::Tensor copy =
-      tensor_like(owner->make_pinned(name() + ".before", TensorKind::Other, 2 * values().numel()),
-                  c10::kShort, values());
-  const absl::Cleanup unpin = [&] { owner->unpin(block_of(copy)->id()); };
-  raw_words(copy).copy_(raw_words(values()));
-  values_before_ = copy;
+  const TensorId id = engine.make_pinned(name() + ".before", TensorKind::Other,
+                                         static_cast<std::int64_t>(values().nbytes()));
+  const absl::Cleanup unpin = [&] { engine.unpin(id); };
+  const at::Tensor copy = bytes_of(engine.make_storage(id)).view(at::kShort);
+  values_before_ = copy.copy_(raw_elements(values(), at::kShort));
 }
 
 void Slot::reconcile() {
   if (!values_before_.defined()) return;
-  // Two tensors at a time, so that this fits wherever a weight and its gradient do.
+  // It takes two tensors at a time, so that it fits wherever a weight and its gradient do. First
+  // the copy becomes a mask that is 1 where the weight is unchanged.
   if (values_before_.scalar_type() == c10::kShort) {
     const Pins pins = pinned({{values_before_, Access::Write}, {values(), Access::Read}});
-    raw_words(values_before_).eq_(raw_words(values()));
-    // Another type marks it as compared, should the second half fail.
+    values_before_.eq_(raw_elements(values(), at::kShort));
+    // Another type marks it as a mask, in case the second half fails and this is called again.
     values_before_ = values_before_.view(c10::kUInt16);
   }
-  const Pins pins = pinned({{values_before_, Access::Read}, {state_[Extra], Access::Write}});
-  raw_words(state_[Extra]).mul_(raw_words(values_before_));
+  if (const at::Tensor low_bits = remainder(); low_bits.defined()) {
+    const Pins pins = pinned({{values_before_, Access::Read}, {low_bits, Access::Write}});
+    raw_elements(low_bits, low_bits.scalar_type()).mul_(values_before_.view(at::kShort));
+  }
   values_before_.reset();
 }
 
 bool Slot::unguarded() const {
   const auto loose = [](const at::Tensor& tensor) {
-    const Block* block = block_of(tensor);
-    return block == nullptr || block->exposed ||
-           engine_of(*block).residency().entry(block->id()).pins > 0;
+    const Managed found = locate(tensor);
+    return !found || found.engine->exposed(found.id) || found.entry().pins > 0;
   };
-  if (engine() == nullptr || loose(values_) || loose(pending->gradient)) return true;
-  if (!block_of(values())->aliases_announced && holder_count(values()) > 2) return true;
-  return std::any_of(state_.begin(), state_.end(), [&](const at::Tensor& tensor) {
-    return tensor.defined() && (loose(tensor) || holder_count(tensor) > 1);
+  if (runtime() == nullptr || loose(values_) || loose(pending->gradient)) return true;
+  // The weight and `values_` are two holders. A sharder keeps a third, but reads it only by ops.
+  if (holder_count(values()) > 2 && !distribution_of(weight_)) return true;
+  return std::ranges::any_of(state_, [&](const StateTensor& each) {
+    return loose(each.tensor) || holder_count(each.tensor) > 1;
   });
 }
 

@@ -1,96 +1,112 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
-#include <twinmem/runtime/detail/engine/engine.h>
-#include <twinmem/runtime/detail/optim/kernels/kernels.h>
+#include <twinmem/runtime/detail/model/runtime_core.h>
+#include <twinmem/runtime/detail/optim/rules/rule.h>
 
 namespace twinmem::detail {
 
-Format format_of(c10::ScalarType type);
-/// A tensor on the same bytes that has no dispatch key of ours, so ops on it are not uses.
-at::Tensor raw_alias(const at::Tensor& tensor);
-
-/// An update that `step` has decided on and that has not yet been ordered before the compute
-/// stream.
+/// An update that `step` has decided on, and that the compute stream does not wait for yet.
 struct PendingUpdate {
-  Hyperparameters group;
   /// A raw alias, which keeps the values after `zero_grad`.
   at::Tensor gradient;
   /// Set once the update is queued on the CPU stream.
   std::optional<Fence> on_cpu;
-  /// An update in slices that failed half way goes on from here.
+  // An update in slices that failed half way goes on from here.
   c10::Storage staging;
+  std::int64_t slice_elements = 0;
   std::int64_t computed_slices = 0;
   std::int64_t returned_slices = 0;
 };
 
-/// One parameter and its state, which has the same layout in memory. Calls need the Lock.
+/// A part of a weight's state, and the tensor that holds it.
+struct StateTensor {
+  StatePart part;
+  at::Tensor tensor;
+};
+
+/// One parameter with its optimizer state. Calls need the Lock.
 class Slot {
  public:
-  /// The places in `state()`.
-  enum Part : std::uint8_t { Extra, ExpAvg, ExpAvgSq };
-
-  Slot(at::Tensor weight, std::int64_t index, c10::ScalarType moments_dtype)
-      : weight_(std::move(weight)), index_(index), moments_dtype_(moments_dtype) {}
+  Slot(at::Tensor weight, std::int64_t index, std::shared_ptr<const UpdateRule> rule)
+      : weight_(std::move(weight)), index_(index), rule_(std::move(rule)) {}
 
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }
+  /// Its place among the optimizer's parameters.
   [[nodiscard]] std::int64_t index() const { return index_; }
   [[nodiscard]] std::string name() const;
-  /// The engine that manages the weight, or last did and is still open.
-  [[nodiscard]] Engine* engine() const;
-  /// Throws unless the weight and its gradient can be updated.
-  void check() const;
+  /// The open runtime that manages the weight, or that last did.
+  [[nodiscard]] RuntimeCore* runtime() const;
 
-  /// Follows the weight to the storage that it has now, which `fallback` manages if no engine does.
-  void bind(Engine* fallback);
+  /// The rule of the pending update, or else of the latest.
+  [[nodiscard]] const std::shared_ptr<const UpdateRule>& rule() const { return rule_; }
+  /// Throws unless `rule` can update the weight with its gradient and its present state.
+  void check(const UpdateRule& rule) const;
+  void set_rule(std::shared_ptr<const UpdateRule> rule) { rule_ = std::move(rule); }
+
+  /// Follows the weight to the storage that it has now. If no runtime manages that, `fallback`
+  /// does.
+  void bind(RuntimeCore* fallback);
   void unbind();
   /// The storage that `bind` found. Updates go there, whatever is assigned to the weight later.
   [[nodiscard]] const at::Tensor& values() const { return values_.defined() ? values_ : weight_; }
   /// The gradient in the layout of the weight, as a raw alias.
   [[nodiscard]] at::Tensor gradient();
-  /// Notes a write by the optimizer, as an in-place op would.
+  /// Raises the weight's version for the optimizer's own write, as an in-place op would.
   void count_write();
 
-  /// Some are undefined: all before `make_state`, and `Extra` for an fp32 weight.
-  [[nodiscard]] const std::array<at::Tensor, 3>& state() const { return state_; }
-  [[nodiscard]] std::optional<c10::ScalarType> dtype_of(Part part) const;
-  [[nodiscard]] std::int64_t state_bytes_per_element() const;
-  /// Makes what is missing of the state. Without an engine `place` plays no part.
+  /// What the rule keeps for this weight.
+  [[nodiscard]] StateParts parts() const { return rule_->parts(values().scalar_type()); }
+  [[nodiscard]] std::int64_t state_bytes() const {
+    return rule_->state_bytes(values().scalar_type(), values().numel());
+  }
+  /// The parts that exist. After `make_state`, they are all of `parts()` in that order.
+  [[nodiscard]] const std::vector<StateTensor>& state() const { return state_; }
+  /// Whether all moments exist.
+  [[nodiscard]] bool has_state() const;
+  /// Whether the state was made for the shape that the weight has now.
+  [[nodiscard]] bool state_fits() const;
+  /// Makes the parts that are missing. Without a runtime, `place` plays no part.
   void make_state(Place place);
   void drop_state();
 
-  /// Remembers the weight's values before someone else may write them.
+  /// Someone else may be about to write the weight. This keeps a copy of it for `reconcile`.
   void before_outside_write();
-  /// Clears the remainder of each element that has changed since then.
+  /// Clears the remainder of each element that differs from that copy.
   void reconcile();
-
-  /// Whether a write or a raw read can reach these tensors without the engine hearing of it.
+  /// Whether the weight, its gradient or its state can be read or written without the engine
+  /// hearing of it. The update cannot be put off then.
   [[nodiscard]] bool unguarded() const;
 
   std::optional<PendingUpdate> pending;
 
  private:
-  at::Tensor make_part(Part part, Place place);
+  /// Undefined if there is none.
+  [[nodiscard]] at::Tensor remainder() const;
+  at::Tensor make_part(const StatePart& part, Place place);
   void conform_state();
-  /// For a weight that is not managed, all that is known of a write is that there was one.
   void follow_version();
 
   at::Tensor weight_;
   std::int64_t index_;
-  c10::ScalarType moments_dtype_;
-  std::weak_ptr<Engine> engine_;
+  std::shared_ptr<const UpdateRule> rule_;
+  std::weak_ptr<RuntimeCore> runtime_;
   at::Tensor values_;
   at::Tensor values_before_;
-  std::array<at::Tensor, 3> state_;
+  std::vector<StateTensor> state_;
   std::int64_t version_ = 0;
+  /// The weight is on a runtime's device but not managed, as a view of a shared buffer is.
   bool left_alone_ = false;
 };
+
+/// The shape of a part for a weight of the shape `sizes`.
+TWINMEM_API std::vector<std::int64_t> shape_of(const StatePart& part, c10::IntArrayRef sizes);
 
 }  // namespace twinmem::detail

@@ -5,10 +5,15 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <twinmem/runtime/detail/optim/kernels/launch.h>
 #include <twinmem/runtime/detail/optim/step_control.h>
 
 namespace twinmem::detail {
 namespace {
+
+constexpr Kernel<NormJob> kNorm{&norm_on_cpu, TWINMEM_IF_CUDA(&norm_on_cuda)};
+constexpr Kernel<Judgement> kAddUp{&add_up_on_cpu, TWINMEM_IF_CUDA(&add_up_on_cuda)};
+constexpr Kernel<Judgement> kJudge{&judge_on_cpu, TWINMEM_IF_CUDA(&judge_on_cuda)};
 
 constexpr auto kVerdictBytes = static_cast<std::int64_t>(sizeof(Verdict));
 constexpr std::int64_t kScratch = NormJob::kScratchCount;
@@ -18,10 +23,6 @@ std::int64_t step_offset(std::int64_t index) {
 }
 
 }  // namespace
-
-const Kernels& kernels_for(c10::Device device) {
-  return device.is_cuda() ? cuda_kernels() : cpu_kernels();
-}
 
 StepControl::StepControl(double loss_scale)
     : decided_(at::zeros({kVerdictBytes}, at::kByte)), norms_(at::zeros({kScratch}, at::kDouble)) {
@@ -55,7 +56,7 @@ void StepControl::measure(std::int64_t index, const void* gradient, std::int64_t
                           Format format) const {
   const c10::DeviceGuard guard(device());
   auto* scratch = static_cast<double*>(norms_.data_ptr());
-  kernels_for(device()).measure({gradient, count, format, scratch, scratch + kScratch + index});
+  kNorm(device().type(), {gradient, count, format, scratch, scratch + kScratch + index});
 }
 
 void StepControl::unmeasure(std::int64_t index) const {
@@ -72,7 +73,7 @@ Judgement StepControl::judgement() const {
 
 at::Tensor StepControl::add_up() const {
   const c10::DeviceGuard guard(device());
-  kernels_for(device()).add_up(judgement());
+  kAddUp(device().type(), judgement());
   return field(offsetof(Verdict, squared_norm), at::kDouble).unsqueeze(0);
 }
 
@@ -87,7 +88,7 @@ at::Tensor StepControl::judge(double max_norm, std::int64_t growth_interval,
   job.max_norm = max_norm;
   job.growth_interval = growth_interval;
   if (scale.defined()) job.outer_scale = static_cast<const float*>(scale.const_data_ptr());
-  kernels_for(device()).judge(job);
+  kJudge(device().type(), job);
   return norm.copy_(field(offsetof(Verdict, norm), at::kFloat));
 }
 

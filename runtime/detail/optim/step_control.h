@@ -4,11 +4,9 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <twinmem/runtime/detail/optim/kernels/kernels.h>
+#include <twinmem/runtime/detail/optim/kernels/step_math.h>
 
 namespace twinmem::detail {
-
-const Kernels& kernels_for(c10::Device device);
 
 /// What the kernels of a step tell each other: the verdict, and each parameter's step count and
 /// squared gradient norm. It stays on the parameters' device, and only `read` and `step` wait for

@@ -25,7 +25,7 @@ bool OwnOps::active() {
 }
 
 void BufferHome::follow_iteration() {
-  const std::int64_t now = engine.accounts().current().iteration;
+  const std::int64_t now = engine.statistics().current().iteration;
   if (now == iteration_) return;
   const Traffic idle{.peak_buffer_bytes = buffer_bytes_};
   last_ = now == iteration_ + 1 ? current_ : idle;
@@ -52,19 +52,7 @@ Traffic BufferHome::last_iteration() {
 }
 
 Buffer::Buffer(BufferHome& home, const std::string& name, TensorKind kind, std::int64_t bytes)
-    : home_(home), id_(home.engine.vacant_id(name, kind)), bytes_(bytes) {
-  Engine& engine = home_.engine;
-  // Not make_pinned: a block with a storage goes only once the Lock is free, and a loop over the
-  // chunks would hold them all.
-  engine.transfers().install(engine.transfers().new_block(id_, bytes), Place::Host);
-  const Request request{id_, Access::Create};
-  try {
-    engine.acquire({&request, 1});
-  } catch (...) {
-    engine.remove(id_);
-    throw;
-  }
-  pinned_ = true;
+    : home_(home), id_(home.engine.make_pinned(name, kind, bytes)), bytes_(bytes) {
   home_.add_buffer_bytes(bytes_);
 }
 
@@ -76,10 +64,7 @@ Buffer::~Buffer() {
     log(LogLevel::Debug, "a buffer went with a failed collective: ", error.what());
     home_.engine.unpin(id_);
   }
-  // The storages go to a block without memory, so that this one's is free at once.
-  Transfers& transfers = home_.engine.transfers();
-  if (Block* block = transfers.block(id_)) transfers.new_block(id_, 0)->take_storages(*block, 0);
-  home_.engine.remove(id_);
+  home_.engine.discard(id_);
 }
 
 at::Tensor Buffer::elements(c10::ScalarType type, Access access) {
@@ -91,7 +76,7 @@ at::Tensor Buffer::elements(c10::ScalarType type, Access access) {
   }
   const c10::Device device = engine.backend().torch_device();
   const auto count = bytes_ / static_cast<std::int64_t>(c10::elementSize(type));
-  return at::for_blob(engine.transfers().block(id_)->visible_data(), {count})
+  return at::for_blob(engine.address(id_), {count})
       .options(at::TensorOptions(type).device(device))
       .target_device(device)
       .make_tensor();
@@ -106,7 +91,7 @@ void Buffer::release() {
 }
 
 void Buffer::bind(const c10::Storage& storage, std::int64_t offset_bytes) {
-  home_.engine.transfers().block(id_)->bind(storage, offset_bytes);
+  home_.engine.bind_storage(id_, storage, offset_bytes);
 }
 
 }  // namespace twinmem::detail

@@ -4,12 +4,9 @@
 #include <optional>
 #include <string>
 
-#include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
 #include <twinmem/runtime/detail/engine/engine.h>
 #include <twinmem/runtime/detail/sharding/rank_group.h>
+#include <twinmem/runtime/detail/torch/key.h>
 
 namespace twinmem::detail {
 
@@ -27,7 +24,7 @@ class OwnOps {
  private:
   c10::InferenceMode not_inference_{false};
   c10::NoGradGuard no_grad_;
-  c10::impl::ExcludeDispatchKeyGuard unseen_;
+  WithoutKeys unseen_;
 };
 
 /// The bytes that went through collectives, and that buffers took, in one iteration or in all.
@@ -75,7 +72,6 @@ class Buffer {
   at::Tensor elements(c10::ScalarType type, Access access);
   /// Keeps it pinned for a collective.
   void in_flight(RankGroup::Wait wait) { wait_ = std::move(wait); }
-  [[nodiscard]] bool flying() const { return wait_ != nullptr; }
   /// Waits for its collective, if it has one, and unpins it.
   void release();
   /// Points `storage` into it, for as long as the buffer lives.
@@ -86,7 +82,7 @@ class Buffer {
   TensorId id_;
   std::int64_t bytes_;
   RankGroup::Wait wait_;
-  bool pinned_ = false;
+  bool pinned_ = true;
 };
 
 }  // namespace twinmem::detail

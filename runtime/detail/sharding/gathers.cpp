@@ -64,13 +64,13 @@ std::unique_ptr<Buffer> Gathers::fill(int chunk) {
 }
 
 bool Gathers::room_ahead_for(int chunk) const {
-  const Residency& residency = home_.engine.residency();
-  const std::int64_t pinned_bytes = residency.device_bytes() - residency.held_bytes();
-  return pinned_bytes + model_.chunks[chunk].bytes <= home_.engine.limits().room_beside(0) / 2;
+  const Usage usage = home_.engine.usage();
+  return usage.pinned_bytes + usage.fixed_bytes + model_.chunks[chunk].bytes <=
+         home_.engine.limits().room_beside(0) / 2;
 }
 
 std::vector<int> Gathers::prepare(int chunk, Phase phase) {
-  // A unit takes all of its chunks at once, so the next unit's must all be on their way.
+  // A unit needs all of its chunks at once, so gathering ahead must cover the whole next unit.
   const auto held = std::count_if(present_.begin(), present_.end(), [&](int other) {
     return other != chunk && gathered_[other]->holds;
   });
@@ -204,14 +204,8 @@ void Gathers::drop_unlaunched() {
   }
 }
 
-bool Gathers::release_pins() {
-  bool released = false;
-  for (const int chunk : present_) {
-    Buffer& buffer = *gathered_[chunk]->buffer;
-    released = released || buffer.flying();
-    buffer.release();
-  }
-  return released;
+void Gathers::release_pins() {
+  for (const int chunk : present_) gathered_[chunk]->buffer->release();
 }
 
 }  // namespace twinmem::detail

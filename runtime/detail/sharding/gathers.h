@@ -41,7 +41,7 @@ class Gathers {
     int writers = 0;
     std::int64_t needed_in = -1;
     std::int64_t touched_at = 0;
-    /// Weights whose shares are behind the buffer.
+    /// The weights that were written in the buffer, and whose shares lack that write so far.
     std::vector<const ShardedWeight*> written;
   };
 
@@ -65,13 +65,13 @@ class Gathers {
 
   /// Brings the shares up to date with what was written to whole weights.
   void write_back();
-  /// Drops chunks that nobody holds, but for the latest.
+  /// Drops the chunks that nobody holds, except for the most recently used ones.
   void trim();
   void end_phase(Phase phase);
   void drop_all(bool keep_frozen);
   void drop_unlaunched();
   /// Waits for the collectives in flight, so that their buffers can be evicted.
-  bool release_pins();
+  void release_pins();
 
  private:
   std::unique_ptr<Buffer> fill(int chunk);

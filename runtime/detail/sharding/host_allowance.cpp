@@ -6,7 +6,6 @@
 #include <fstream>
 #include <sstream>
 
-#include <twinmem/runtime/detail/optim/kernels/cpu_threads.h>
 #include <twinmem/runtime/detail/sharding/host_allowance.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/host/arena.h>
@@ -35,8 +34,7 @@ HostAllowance divide_host(RankGroup& group, std::int64_t freed_bytes) {
   const std::string own =
       text(identity, " ", first_core, " ", freed_bytes, " ", HostArena::unmapped_room_bytes());
 
-  HostAllowance allowance{.ranks_on_host = 0};
-  int ranks_on_cores = 0;
+  HostAllowance allowance{.ranks_on_host = 0, .ranks_on_cores = 0};
   std::int64_t all_freed_bytes = 0;
   std::int64_t room_bytes = INT64_MAX;
   for (const std::string& message : group.exchange(own, "sharing out the host")) {
@@ -49,13 +47,12 @@ HostAllowance divide_host(RankGroup& group, std::int64_t freed_bytes) {
     if (other_identity != identity) continue;
     ++allowance.ranks_on_host;
     // A launcher that pins each rank to cores of its own has divided them already.
-    if (other_core < CPU_SETSIZE && CPU_ISSET(other_core, &cores)) ++ranks_on_cores;
+    if (other_core < CPU_SETSIZE && CPU_ISSET(other_core, &cores)) ++allowance.ranks_on_cores;
     all_freed_bytes += other_freed_bytes;
     room_bytes = std::min(room_bytes, other_room_bytes);
   }
   allowance.host_limit_bytes =
       (room_bytes + all_freed_bytes) / std::max(allowance.ranks_on_host, 1);
-  allowance.threads = std::max(usable_core_count() / std::max(ranks_on_cores, 1), 1);
   return allowance;
 }
 

@@ -10,7 +10,8 @@ namespace twinmem::detail {
 struct HostAllowance {
   int ranks_on_host = 1;
   std::int64_t host_limit_bytes = 0;
-  int threads = 1;
+  /// How many ranks run on the cores that this one may use, itself included.
+  int ranks_on_cores = 1;
 };
 
 /// Divides the machine's RAM and cores among its ranks, each of which would otherwise take all for

@@ -1,24 +1,25 @@
 #include <chrono>
 #include <random>
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
 #include <absl/strings/str_join.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include <twinmem/runtime/detail/engine/engine.h>
+#include <twinmem/runtime/detail/model/agreement.h>
 #include <twinmem/runtime/detail/sharding/rank_group.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
 
 namespace twinmem::detail {
 namespace {
 
-std::string message_of(const std::exception& error) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
-}
-
 /// The same memory as a tensor that owns nothing. Gloo drops its tensors on threads of its own,
-/// where the deleter of a managed storage would wait for the Lock while we wait for Gloo.
+/// at some later time. If those owned the memory, it would not be free when the wait ends.
 at::Tensor unowned(const at::Tensor& values, c10::ScalarType type) {
   const auto count = static_cast<std::int64_t>(values.nbytes() / c10::elementSize(type));
   return at::for_blob(values.data_ptr(), {count})
@@ -49,6 +50,7 @@ std::string name_ranks(const std::vector<int>& ranks) {
 
 RankGroup::RankGroup(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device)
     : link_(std::make_unique<Link>(Link{group})),
+      device_(device),
       rank_(group ? group->getRank() : 0),
       size_(group ? group->getSize() : 0) {
   if (!group) fail<InvalidArgumentError>("the process group is null");
@@ -96,12 +98,14 @@ std::vector<std::string> RankGroup::exchange(const std::string& message, const s
   for (int rank = 0; rank < size_; ++rank) keys.push_back(key(round, rank));
   std::vector<std::string> messages;
   try {
-    store.set(keys[rank_], message);
-    store.wait(keys, link_->timeout());
-    for (const auto& bytes : store.multiGet(keys))
-      messages.emplace_back(bytes.begin(), bytes.end());
-    // Whoever has written this round's key has read those of the round before.
-    if (round > 0) store.deleteKey(key(round - 1, rank_));
+    without_lock([&] {
+      store.set(keys[rank_], message);
+      store.wait(keys, link_->timeout());
+      for (const auto& bytes : store.multiGet(keys))
+        messages.emplace_back(bytes.begin(), bytes.end());
+      // Every rank has posted this round, so all have read the last one, and its key can go.
+      if (round > 0) store.deleteKey(key(round - 1, rank_));
+    });
     return messages;
   } catch (const std::exception& error) {
     failure_ = text("rank ", rank_, " lost the process group's store while it was ", doing, " (",
@@ -109,9 +113,11 @@ std::vector<std::string> RankGroup::exchange(const std::string& message, const s
   }
   try {
     std::vector<int> silent;
-    for (int rank = 0; rank < size_; ++rank) {
-      if (!store.check({keys[rank]})) silent.push_back(rank);
-    }
+    without_lock([&] {
+      for (int rank = 0; rank < size_; ++rank) {
+        if (!store.check({keys[rank]})) silent.push_back(rank);
+      }
+    });
     if (!silent.empty()) {
       failure_ = text("rank ", rank_, " was ", doing, ", but ", name_ranks(silent),
                       " did not answer within the process group's timeout of ",
@@ -127,20 +133,38 @@ std::vector<std::string> RankGroup::exchange(const std::string& message, const s
 }
 
 void RankGroup::agree(const std::string& doing, const std::function<void()>& work) {
-  std::exception_ptr own;
-  std::string verdict = "+";
-  try {
-    work();
-  } catch (const std::exception& error) {
-    own = std::current_exception();
-    verdict = "-" + message_of(error);
-  }
-  const std::vector<std::string> verdicts = exchange(verdict, doing);
-  if (own) std::rethrow_exception(own);
+  detail::agree([&](const std::string& report) { return exchange(report, doing); }, doing,
+                [&] {
+                  work();
+                  return std::string();
+                });
+}
+
+std::vector<std::string> RankGroup::all_gather_text(const std::string& own) {
+  if (size_ == 1) return {own};
+  const auto gathered = [&](const at::Tensor& row, std::int64_t width) {
+    const at::Tensor rows = at::zeros({size_, width}, row.options().device(device_));
+    rows[rank_].narrow(0, 0, row.numel()).copy_(row);
+    all_gather(rows)();
+    return rows.cpu();
+  };
+  const at::Tensor lengths = gathered(at::full({1}, std::ssize(own), at::kLong), 1);
+  const at::Tensor bytes = at::empty({std::ssize(own)}, at::kByte);
+  std::copy(own.begin(), own.end(), static_cast<char*>(bytes.data_ptr()));
+  const at::Tensor rows = gathered(bytes, lengths.max().item<std::int64_t>() + 1);
+  std::vector<std::string> texts;
+  texts.reserve(size_);
   for (int rank = 0; rank < size_; ++rank) {
-    if (verdicts[rank] == "+") continue;
-    fail<StateError>("rank ", rank, " failed while ", doing, ": ", verdicts[rank].substr(1));
+    texts.emplace_back(static_cast<const char*>(rows[rank].const_data_ptr()),
+                       lengths[rank].item<std::int64_t>());
   }
+  return texts;
+}
+
+void RankGroup::without_lock(absl::FunctionRef<void()> wait) {
+  if (engine_ != nullptr) return engine_->wait_unlocked(wait);
+  Lock::check_not_held();
+  wait();
 }
 
 template <typename Start>
@@ -148,7 +172,7 @@ RankGroup::Wait RankGroup::launch(const char* collective, Start start) {
   check_intact();
   const auto guarded = [this, collective](const auto& call) {
     try {
-      call();
+      without_lock(call);
     } catch (const std::exception& error) {
       if (failure_.empty()) {
         failure_ = text(collective, " failed on rank ", rank_,

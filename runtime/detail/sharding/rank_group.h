@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <ATen/core/Tensor.h>
+#include <absl/functional/function_ref.h>
 
 namespace c10d {
 class ProcessGroup;
@@ -14,25 +15,34 @@ class ProcessGroup;
 
 namespace twinmem::detail {
 
+class Engine;
+
 /// A process group, as far as sharding needs it. After a failure of the transport the ranks are out
 /// of step for good, so every later call throws the same StateError at once.
+///
+/// No call holds the Lock while it waits. Until `set_engine`, the caller must not hold it.
 class RankGroup {
  public:
   /// Orders the compute stream after a collective. Call it once.
   using Wait = std::function<void()>;
 
-  /// Is a collective itself.
+  /// Making one is collective.
   RankGroup(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device);
   ~RankGroup();
   RankGroup(const RankGroup&) = delete;
   RankGroup& operator=(const RankGroup&) = delete;
 
+  /// Waits keep the turn of `engine` from now on. It must outlive them.
+  void set_engine(Engine& engine) { engine_ = &engine; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
   /// Every rank's message. It goes through the group's store, so it waits for no stream and cannot
   /// be confused with a collective of the user's. `doing` is for the error if a rank stays silent.
   std::vector<std::string> exchange(const std::string& message, const std::string& doing);
+  /// The same for a text of any length. It uses collectives, so a rank that dies is noticed at
+  /// once, but all ranks must be known to have come here.
+  std::vector<std::string> all_gather_text(const std::string& own);
   /// Runs `work`, and throws on every rank if it has failed on any.
   void agree(const std::string& doing, const std::function<void()>& work);
 
@@ -50,11 +60,15 @@ class RankGroup {
  private:
   struct Link;
 
+  /// Runs something that waits for other ranks.
+  void without_lock(absl::FunctionRef<void()> wait);
   template <typename Start>
   Wait launch(const char* collective, Start start);
   [[nodiscard]] std::string key(std::int64_t round, int rank) const;
 
   std::unique_ptr<Link> link_;
+  Engine* engine_ = nullptr;
+  c10::Device device_;
   int rank_;
   int size_;
   std::string prefix_;

@@ -49,7 +49,7 @@ void Reductions::begin_pass() {
 
 void Reductions::add(ShardedWeight& weight, const at::Tensor& gradient, bool reduce) {
   const Chunk& planned = model_.chunks[weight.chunk];
-  // What is held back must go when the user clears `.grad`, so there has to be one to clear.
+  // Clearing `.grad` must also drop what `no_sync` has held back, so `.grad` has to exist.
   if (!reduce && !weight.parameter.grad().defined()) {
     set_gradient_(weight, at::zeros({}, weight.whole.options()));
   }
@@ -185,13 +185,8 @@ void Reductions::discard() {
   waiting_.clear();
 }
 
-bool Reductions::release_pins() {
-  bool released = false;
-  for (const Bucket& bucket : flying_) {
-    released = released || bucket.buffer->flying();
-    bucket.buffer->release();
-  }
-  return released;
+void Reductions::release_pins() {
+  for (const Bucket& bucket : flying_) bucket.buffer->release();
 }
 
 }  // namespace twinmem::detail

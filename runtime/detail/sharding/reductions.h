@@ -12,7 +12,8 @@
 
 namespace twinmem::detail {
 
-/// A rank's word that it has filled a bucket: the chunk, and which of its weights have a gradient.
+/// A rank's notice that it has filled a bucket: the chunk, and which of its weights have a
+/// gradient.
 using Offer = std::pair<int, std::vector<bool>>;
 
 /// Collects whole gradients in buckets, a chunk each, and reduce-scatters them into `.grad`.
@@ -46,7 +47,7 @@ class Reductions {
   void forget(const ShardedWeight& weight);
   void discard();
   /// Waits for the collectives in flight, so that their buffers can be evicted.
-  bool release_pins();
+  void release_pins();
 
  private:
   struct Bucket {
@@ -54,7 +55,7 @@ class Reductions {
     c10::ScalarType type = c10::kFloat;
     std::unique_ptr<Buffer> buffer;
     std::vector<bool> filled;
-    /// Of those, the ones that the running pass has added to.
+    /// Which of those gradients the running backward pass has added to.
     std::vector<bool> arrived;
   };
 

@@ -1,14 +1,15 @@
 #include <algorithm>
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
 #include <twinmem/runtime/detail/sharding/host_allowance.h>
 #include <twinmem/runtime/detail/sharding/setup.h>
+#include <twinmem/runtime/detail/torch/threads.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
+#include <twinmem/stateful_tensor/detail/host/cores.h>
 
 namespace twinmem::detail {
 namespace {
@@ -53,19 +54,15 @@ void check_room(Engine& engine, const ShardedWeights& weights) {
       largest = &chunk;
     }
   }
-  needed += engine.residency().fixed_bytes();
-  const PlacementLimits limits = engine.limits();
-  const std::int64_t limit = std::min(limits.model_data_bytes, limits.capacity_bytes);
-  if (largest == nullptr || needed <= limit) return;
-  fail<OutOfMemoryError>(limit == limits.model_data_bytes ? "model_data_limit" : "the memory limit",
-                         " is ", format_bytes(limit), ", but gathering ", largest->name, " needs ",
-                         format_bytes(needed), ". Raise it to at least ", needed,
-                         " bytes, or choose a smaller chunk_size");
+  if (largest == nullptr) return;
+  needed += engine.usage().fixed_bytes;
+  engine.check_limit(needed, text("gathering ", largest->name, " needs ", format_bytes(needed)),
+                     ", or choose a smaller chunk_size");
 }
 
 at::Tensor cut_share(const ShardedWeight& weight, const at::Tensor& values) {
   if (weight.begin == weight.end) return at::empty({0}, values.options());
-  // Shares of one flat buffer would be taken for ties, and stay in it.
+  // Each share gets memory of its own. Views of one flat buffer would be mistaken for ties.
   const at::Tensor share = weight.share_of(values);
   return values.storage().nbytes() > values.nbytes() ? share.clone() : share;
 }
@@ -128,9 +125,11 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
       broadcast_buffers(sharded.sharder->group(), model);
     }
   } catch (const std::exception&) {
+    // The runtime took the shares, so the Parameters must show those while it closes.
+    std::shared_ptr<void> shares;
     if (sharded.sharder) {
       const Lock lock;
-      sharded.sharder->show_shares(false);
+      shares = sharded.sharder->show_shares(false);
     }
     sharded.sharder.reset();
     sharded.local.reset();
@@ -141,11 +140,8 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
     throw;
   }
   for (std::size_t i = 0; i < gradients.size(); ++i) parameters[i].mutable_grad() = gradients[i];
-  if (host.ranks_on_host > 1 && at::get_num_threads() > host.threads) {
-    log(LogLevel::Info, host.ranks_on_host, " ranks share this host, so each uses ", host.threads,
-        " threads");
-    at::set_num_threads(host.threads);
-  }
+  set_ranks_on_cores(host.ranks_on_cores);
+  if (host.ranks_on_host > 1) sharded.thread_limit = limit_torch_threads(own_core_count());
   return sharded;
 }
 

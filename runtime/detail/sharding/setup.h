@@ -11,6 +11,8 @@ struct Sharded {
   std::shared_ptr<Runtime> local;
   std::shared_ptr<Sharder> sharder;
   int ranks_on_host = 1;
+  /// While it lives, PyTorch keeps to this rank's part of the cores.
+  std::shared_ptr<void> thread_limit;
 };
 
 /// Cuts the model into shares, and puts this rank's under a runtime. If it fails on any rank it

@@ -6,7 +6,7 @@
 #include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
 
-#include <twinmem/runtime/detail/sharding/directory.h>
+#include <twinmem/runtime/detail/sharding/sharded_ops.h>
 #include <twinmem/runtime/detail/sharding/sharder.h>
 #include <twinmem/runtime/detail/torch/autograd.h>
 #include <twinmem/runtime/detail/torch/key.h>
@@ -23,13 +23,12 @@ constexpr const char* kEndOfUnsyncedBackward = "ending a backward pass under no_
 
 /// `is_alias_of` would ask a sealed storage for its pointer.
 bool shows(const ShardedWeight& weight, const at::Tensor& values) {
-  return weight.parameter.storage().unsafeGetStorageImpl() ==
-         values.storage().unsafeGetStorageImpl();
+  return storage_key(weight.parameter) == storage_key(values);
 }
 
 void show(const ShardedWeight& weight, const at::Tensor& values) {
   // set_data runs an op, which would pass for a use and bring a deferred update forward.
-  const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
+  const WithoutKeys unseen(kKey);
   weight.parameter.set_data(values);
 }
 
@@ -49,10 +48,14 @@ struct Sharder::Post {
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(Post, stop, note, gathers, offers, pass_failed, last_used)
 };
 
-/// Brackets our own work. Making room can end a hold, which must not drop a chunk under us.
+/// Marks the sharder's own work. Making room during it can drop a token of `gather`, and that must
+/// not free a chunk which the work is using.
 class Sharder::Busy {
  public:
-  explicit Busy(Sharder& sharder) : sharder_(sharder) { ++sharder_.busy_depth_; }
+  explicit Busy(Sharder& sharder) : sharder_(sharder) {
+    sharder_.home_.engine.await_turn();
+    ++sharder_.busy_depth_;
+  }
   ~Busy() { --sharder_.busy_depth_; }
   Busy(const Busy&) = delete;
   Busy& operator=(const Busy&) = delete;
@@ -68,9 +71,9 @@ std::shared_ptr<Sharder> Sharder::create(std::shared_ptr<RuntimeCore> core,
                                          bool keep_gathered) {
   std::shared_ptr<Sharder> made(
       new Sharder(std::move(core), std::move(group), std::move(model), keep_gathered),
-      [](Sharder* sharder) {
-        if (!in_forked_child()) Lock::run_when_idle([sharder] { delete sharder; });
-      });
+      DeleteWhenIdle());
+  made->core_->set_distribution(made);
+  made->core_->engine().add_client(made);
   for (ShardedWeight& weight : made->model_->weights) made->watch(weight);
   return made;
 }
@@ -86,8 +89,8 @@ Sharder::Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<RankGroup> g
                   [this](ShardedWeight& weight, const at::Tensor& values) {
                     set_gradient(weight, values);
                   }),
-      next_pin_holder_(std::exchange(home_.engine.pin_holder, this)),
       watches_(model_->weights.size()) {
+  group_->set_engine(home_.engine);
   const Busy busy(*this);
   const Backend& backend = home_.engine.backend();
   for (ShardedWeight& weight : model_->weights) {
@@ -100,25 +103,61 @@ Sharder::Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<RankGroup> g
     set_key(weight.whole, true);
     weight.seal();
     show(weight, weight.whole);
-    Directory::get().add_whole(*this, weight);
+    directory_.add_whole(weight);
   }
 }
 
-Sharder::~Sharder() {
-  Directory::get().remove(*this);
-  if (home_.engine.pin_holder == this) home_.engine.pin_holder = next_pin_holder_;
-}
-
-bool Sharder::release_spare_pins() {
+void Sharder::release_spare_pins() {
   const Busy busy(*this);
-  const bool gathers = gathers_.release_pins();
-  const bool reductions = reductions_.release_pins();
-  return (next_pin_holder_ != nullptr && next_pin_holder_->release_spare_pins()) || gathers ||
-         reductions;
+  gathers_.release_pins();
+  reductions_.release_pins();
 }
 
-std::shared_ptr<void> Sharder::gather(ShardedWeight& weight, Access access) {
+std::optional<Share> Sharder::share_of(const at::Tensor& parameter) const {
+  const ShardedWeight* weight = model_->find(parameter);
+  if (weight == nullptr) return std::nullopt;
+  return Share{weight->sizes, weight->begin, weight->end};
+}
+
+bool Sharder::concerns(const OpCall& call) const {
+  if (OwnOps::active()) return false;
+  bool found = false;
+  for (const c10::IValue& argument : call.arguments()) {
+    each_tensor(argument, [&](const at::Tensor& tensor) {
+      found = found || gathers(tensor) || directory_.gradient_of(tensor) != nullptr;
+    });
+  }
+  return found;
+}
+
+void Sharder::run_op(const OpCall& call, c10::function_ref<void()> run_locally) {
+  run_sharded_op(call, run_locally);
+}
+
+void Sharder::sum_over_ranks(const at::Tensor& values) {
+  const Lock lock;
+  meet(text("summing ", values.numel(), " numbers"));
+  const Busy busy(*this);
+  const at::Tensor sum = values.clone(c10::MemoryFormat::Contiguous);
+  group_->all_reduce(sum)();
+  values.copy_(sum);
+}
+
+std::shared_ptr<void> Sharder::meet_on_shares(const std::string& doing) {
+  const Lock lock;
+  meet(doing);
+  return show_shares(false);
+}
+
+std::vector<std::string> Sharder::all_gather(const std::string& text) {
+  const Lock lock;
+  const Busy busy(*this);
+  return group_->all_gather_text(text);
+}
+
+std::shared_ptr<void> Sharder::gather(const at::Tensor& tensor, Access access) {
   home_.engine.check_callable("using a sharded weight");
+  ShardedWeight& weight = *directory_.whole_of(tensor);
   const bool users = busy_depth_ == 0;
   if (users) {
     last_used_ = &weight;
@@ -161,9 +200,11 @@ void Sharder::watch(ShardedWeight& weight) {
                            });
 }
 
-// A backward pass that a reentrant checkpoint starts belongs to the outer one, which has used the
-// weights before, to recompute.
+// Notices that a backward pass has begun, or that the last one failed. A reentrant checkpoint
+// starts a pass inside another. That inner pass counts as a part of the outer one, which was
+// noticed first because it used the weights to recompute.
 void Sharder::follow_pass() {
+  home_.engine.await_turn();
   const bool running = running_backward_id() >= 0;
   if (in_pass_ && (!running || pass_.expired())) {
     drop_pass();
@@ -198,7 +239,7 @@ void Sharder::take_gradient(ShardedWeight& weight, const at::Tensor& gradient) {
   follow_pass();
   const Busy busy(*this);
   last_used_ = &weight;
-  reductions_.add(weight, gradient, no_sync_depth == 0);
+  reductions_.add(weight, gradient, no_sync_depth_ == 0);
   if (reductions_.has_offers()) round({});
 }
 
@@ -208,25 +249,26 @@ void Sharder::set_gradient(ShardedWeight& weight, const at::Tensor& values) {
   const at::Tensor like = at::empty({weight.end - weight.begin},
                                     at::TensorOptions(weight.gradient_type()).device(c10::kMeta));
   const auto bytes = static_cast<std::int64_t>(like.nbytes());
-  const at::Tensor gradient =
-      tensor_on(bytes > 0 ? engine.make_pinned(name, TensorKind::Gradient, bytes)
-                          : device_storage(engine.backend(), 0),
-                like);
+  at::Tensor gradient;
   if (bytes > 0) {
-    const absl::Cleanup unpin = [&] { engine.unpin(block_of(gradient)->id()); };
+    const TensorId id = engine.make_pinned(name, TensorKind::Gradient, bytes);
+    const absl::Cleanup unpin = [&] { engine.unpin(id); };
+    gradient = tensor_on(engine.make_storage(id), like);
     gradient.copy_(values);
+  } else {
+    gradient = tensor_on(device_storage(engine.backend(), 0), like);
   }
   core_->data().take_new(gradient, name, TensorKind::Gradient);
   // An empty share is not managed, but its rank must see the same norms as the others.
   set_key(gradient, true);
-  Directory::get().add_gradient(*this, weight, gradient);
+  directory_.add_gradient(weight, gradient);
   weight.parameter.mutable_grad() = gradient;
 }
 
 void Sharder::cut_assigned_gradients() {
   for (ShardedWeight& weight : model_->weights) {
     const at::Tensor gradient = weight.parameter.grad();
-    if (!gradient.defined() || Directory::get().gradient_of(gradient).weight == &weight) continue;
+    if (!gradient.defined() || directory_.gradient_of(gradient) == &weight) continue;
     const at::Tensor dense = gradient.layout() == c10::kStrided ? gradient : gradient.to_dense();
     set_gradient(weight, dense.numel() == weight.numel ? weight.share_of(dense) : dense);
   }
@@ -234,8 +276,8 @@ void Sharder::cut_assigned_gradients() {
 
 void Sharder::end_pass() {
   const Busy busy(*this);
-  if (no_sync_depth == 0) reductions_.offer_all();
-  stop({.stop = no_sync_depth == 0 ? kEndOfBackward : kEndOfUnsyncedBackward});
+  if (no_sync_depth_ == 0) reductions_.offer_all();
+  stop({.stop = no_sync_depth_ == 0 ? kEndOfBackward : kEndOfUnsyncedBackward});
   reductions_.finish();
   gathers_.end_phase(Phase::Backward);
   in_pass_ = false;
@@ -353,12 +395,39 @@ void Sharder::fail_apart(const std::vector<Post>& posts) {
                    ". All must make the same backward calls, steps, norms and writes");
 }
 
-void Sharder::show_shares(bool only_trained_change) {
+/// A token that calls `undo` with the sharder when it is dropped, unless the sharder has gone.
+template <typename Undo>
+std::shared_ptr<void> Sharder::until_dropped(Undo undo) {
+  return {this, [weak = weak_from_this(), undo](void* /*sharder*/) {
+            const Lock lock;
+            if (const auto self = weak.lock()) undo(*self);
+          }};
+}
+
+std::shared_ptr<void> Sharder::hold_gradients_back() {
+  ++no_sync_depth_;
+  return until_dropped([](Sharder& self) { --self.no_sync_depth_; });
+}
+
+void Sharder::forget_gradient(const ShardedWeight& weight) {
+  const Busy busy(*this);
+  reductions_.forget(weight);
+}
+
+bool Sharder::holds_gradients_back() {
+  const Busy busy(*this);
+  return !in_pass_ && reductions_.held_back() != nullptr;
+}
+
+std::shared_ptr<void> Sharder::show_shares(bool only_trained_change) {
   follow_pass();
+  const auto token = [this] {
+    ++share_depth_;
+    return until_dropped([](Sharder& self) { self.show_whole(); });
+  };
   if (share_depth_ > 0) {
     only_trained_change_ = only_trained_change_ && only_trained_change;
-    ++share_depth_;
-    return;
+    return token();
   }
   const Busy busy(*this);
   for (const ShardedWeight& weight : model_->weights) {
@@ -370,16 +439,13 @@ void Sharder::show_shares(bool only_trained_change) {
   gathers_.end_phase(Phase::Forward);
   gathers_.drop_all(true);
   cut_assigned_gradients();
-  for (const ShardedWeight& weight : model_->weights) {
-    show(weight, weight.share);
-    if (Block* block = block_of(weight.share)) block->aliases_announced = true;
-  }
+  for (const ShardedWeight& weight : model_->weights) show(weight, weight.share);
   only_trained_change_ = only_trained_change;
-  share_depth_ = 1;
+  return token();
 }
 
 void Sharder::show_whole() {
-  if (--share_depth_ > 0) return;
+  if (--share_depth_ > 0 || core_->closed()) return;
   const Busy busy(*this);
   gathers_.drop_all(only_trained_change_);
   for (ShardedWeight& weight : model_->weights) {
@@ -408,9 +474,8 @@ at::Tensor Sharder::assemble(const ShardedWeight& weight, const at::Tensor& shar
     const at::Tensor part = buffer.elements(share.scalar_type(), Access::Write);
     if (rank == group_->rank()) part.copy_(share);
     group_->broadcast(part, rank)();
-    whole.view({-1}).slice(0, begin, end).copy_(part);
-    home_.engine.accounts().count_move(Place::Host, TensorKind::Other,
-                                       static_cast<std::int64_t>(part.nbytes()));
+    home_.engine.copy_across(Place::Host, TensorKind::Other, whole.view({-1}).slice(0, begin, end),
+                             part);
   }
   return whole;
 }
@@ -423,11 +488,8 @@ void Sharder::broadcast_weights(const std::vector<at::Tensor>& originals) {
     for (const ShardedWeight* weight : chunk.weights) {
       const at::Tensor& values = originals[weight - model_->weights.data()];
       if (group_->rank() != 0) continue;
-      weight->whole_in(elements).copy_(values);
-      if (values.is_cpu()) {
-        home_.engine.accounts().count_move(Place::Device, TensorKind::Weight,
-                                           static_cast<std::int64_t>(values.nbytes()));
-      }
+      home_.engine.copy_across(Place::Device, TensorKind::Weight, weight->whole_in(elements),
+                               values);
     }
     group_->broadcast(elements, 0)();
     for (const ShardedWeight* weight : chunk.weights) {

@@ -6,28 +6,59 @@
 #include <vector>
 
 #include <twinmem/runtime/detail/model/runtime_core.h>
+#include <twinmem/runtime/detail/sharding/directory.h>
 #include <twinmem/runtime/detail/sharding/gathers.h>
 #include <twinmem/runtime/detail/sharding/reductions.h>
 
+// Note [Rounds between ranks]
+// ~~~~~~~~~~~~~~~~~~~~~~~~~~~
+// NCCL needs every rank to issue the same collectives in the same order. Models do not promise to
+// take the same path on each rank: one may skip a layer, or choose other experts. So the ranks
+// agree on each collective before any issues it, in *rounds*.
+//
+// In a round each rank *posts* what it needs through the process group's store: chunks to gather,
+// and buckets of gradients that it has filled. Every rank reads all posts, and issues all the
+// collectives that were asked for, in one order. A rank takes part in a gather that it does not
+// need, and drops the result.
+//
+// A *stop* is a place where all ranks must be together: the end of a backward pass, a step, a norm.
+// A rank that has reached one posts its name, and goes on serving the others' requests, round after
+// round, until all are at a stop. If the names differ, every rank throws an error that lists them.
+//
+//     round   rank 0               rank 1               all ranks issue
+//     1       gather A             gather A             all-gather A
+//     2       stop: end forward    gather B             all-gather B
+//     3       stop: end forward    stop: end forward    nothing, and both go on
+//
+// A round holds the launching thread and never a stream. It gives up the Lock while it waits, and
+// keeps the engine's `Turn`, so that no other thread starts a round in between.
 namespace twinmem::detail {
 
-/// Keeps the ranks of one sharded runtime in step. Calls need the Lock.
-///
-/// NCCL needs every rank to issue the same collectives in the same order, and models do not promise
-/// to take the same path on each. So the ranks go in rounds: each posts what it needs, and then all
-/// issue everything that was posted. A rank that has reached a stop, such as the end of a backward
-/// pass, goes on posting empty requests, and so serving the others, until all have reached one. If
-/// the stops differ, every rank throws. A round holds the launching thread and never a stream.
-class Sharder final : public PinHolder, public std::enable_shared_from_this<Sharder> {
+/// Keeps the ranks of one sharded runtime in step. See Note [Rounds between ranks]. Calls need the
+/// Lock, except where `Distribution` says otherwise.
+class Sharder final : public Distribution,
+                      public EngineClient,
+                      public std::enable_shared_from_this<Sharder> {
  public:
   /// The Parameters must hold their shares, managed by `core`. They are left whole.
   static std::shared_ptr<Sharder> create(std::shared_ptr<RuntimeCore> core,
                                          std::unique_ptr<RankGroup> group,
                                          std::unique_ptr<ShardedWeights> model, bool keep_gathered);
-  ~Sharder() override;
 
-  /// Makes `weight` whole until the token is dropped, which any thread may do.
-  std::shared_ptr<void> gather(ShardedWeight& weight, Access access);
+  [[nodiscard]] int rank() const override { return group_->rank(); }
+  [[nodiscard]] int ranks() const override { return group_->size(); }
+  [[nodiscard]] std::optional<Share> share_of(const at::Tensor& parameter) const override;
+  [[nodiscard]] bool gathers(const at::Tensor& tensor) const override {
+    return directory_.whole_of(tensor) != nullptr;
+  }
+  /// Any thread may drop the token.
+  std::shared_ptr<void> gather(const at::Tensor& tensor, Access access) override;
+  [[nodiscard]] bool concerns(const OpCall& call) const override;
+  void run_op(const OpCall& call, c10::function_ref<void()> run_locally) override;
+  void sum_over_ranks(const at::Tensor& values) override;
+  std::shared_ptr<void> meet_on_shares(const std::string& doing) override;
+  std::vector<std::string> all_gather(const std::string& text) override;
+
   /// Waits until every rank is at the stop `doing`, and returns the `note` of each.
   std::vector<std::string> meet(const std::string& doing, const std::string& note = "");
   /// The same, but it throws if a rank holds gradients back.
@@ -35,15 +66,17 @@ class Sharder final : public PinHolder, public std::enable_shared_from_this<Shar
   /// Waits until no rank is left inside a forward pass. The others may be at any stop.
   void end_forward();
 
-  /// Has each Parameter show its share, or its whole shape again. Calls nest.
-  void show_shares(bool only_trained_change);
-  void show_whole();
+  /// Has each Parameter show its share while the token lives. With `only_trained_change`, the
+  /// caller promises to leave frozen weights alone, so their gathered chunks stay good.
+  [[nodiscard]] std::shared_ptr<void> show_shares(bool only_trained_change);
+  /// Backward passes reduce nothing while the token lives.
+  [[nodiscard]] std::shared_ptr<void> hold_gradients_back();
   [[nodiscard]] bool showing_shares() const { return share_depth_ > 0; }
   /// Gives up every whole chunk, and the gradients that are not reduced yet.
   void drop_chunks();
   /// Drops a gradient that `no_sync` has held back.
-  void forget_gradient(const ShardedWeight& weight) { reductions_.forget(weight); }
-  [[nodiscard]] bool holds_gradients_back() { return !in_pass_ && reductions_.held_back(); }
+  void forget_gradient(const ShardedWeight& weight);
+  [[nodiscard]] bool holds_gradients_back();
 
   /// All ranks' `share`s of a tensor shaped like `weight`, joined on the CPU. It is a collective.
   at::Tensor assemble(const ShardedWeight& weight, const at::Tensor& share);
@@ -53,9 +86,7 @@ class Sharder final : public PinHolder, public std::enable_shared_from_this<Shar
   [[nodiscard]] RankGroup& group() { return *group_; }
   [[nodiscard]] ShardedWeights& model() { return *model_; }
   [[nodiscard]] BufferHome& home() { return home_; }
-
-  /// How many `no_sync` scopes are open.
-  int no_sync_depth = 0;
+  [[nodiscard]] const Directory& directory() const { return directory_; }
 
  private:
   struct Post;
@@ -75,7 +106,10 @@ class Sharder final : public PinHolder, public std::enable_shared_from_this<Shar
   std::vector<Post> stop(const Post& own);
   void check_passes(const std::vector<Post>& posts);
   [[noreturn]] void fail_apart(const std::vector<Post>& posts);
-  bool release_spare_pins() override;
+  void show_whole();
+  template <typename Undo>
+  std::shared_ptr<void> until_dropped(Undo undo);
+  void release_spare_pins() override;
 
   std::shared_ptr<RuntimeCore> core_;
   std::unique_ptr<RankGroup> group_;
@@ -83,7 +117,7 @@ class Sharder final : public PinHolder, public std::enable_shared_from_this<Shar
   BufferHome home_;
   Gathers gathers_;
   Reductions reductions_;
-  PinHolder* next_pin_holder_;
+  Directory directory_;
   /// For each weight, what diverts its gradients.
   std::vector<std::shared_ptr<void>> watches_;
   const ShardedWeight* last_used_ = nullptr;
@@ -91,7 +125,9 @@ class Sharder final : public PinHolder, public std::enable_shared_from_this<Shar
   bool in_pass_ = false;
   bool pass_failed_ = false;
   bool only_trained_change_ = false;
+  /// How many tokens of `show_shares` and of `hold_gradients_back` live.
   int share_depth_ = 0;
+  int no_sync_depth_ = 0;
   int busy_depth_ = 0;
 };
 

@@ -2,8 +2,7 @@
 
 #include <absl/strings/str_join.h>
 
-#include <twinmem/runtime/detail/engine/pins.h>
-#include <twinmem/runtime/detail/sharding/hooks.h>
+#include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/sharding/layout.h>
 #include <twinmem/runtime/detail/sharding/weights.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
@@ -12,22 +11,12 @@
 namespace twinmem::detail {
 namespace {
 
-// PyTorch can make a storage throw on every access, but has no call that undoes it. An explicit
-// instantiation may name a private member, and stops compiling if that member goes.
-bool& throws_on_access(c10::StorageImpl& storage);
-
-template <bool c10::StorageImpl::* Flag>
-struct FlagAccess {
-  friend bool& throws_on_access(c10::StorageImpl& storage) { return storage.*Flag; }
-};
-template struct FlagAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
-
 void check_no_overlap(const std::vector<ShardedWeight>& weights) {
   const auto begin_of = [](const at::Tensor& t) { return t.storage_offset() * t.element_size(); };
-  absl::flat_hash_map<const c10::StorageImpl*, std::vector<const ShardedWeight*>> by_storage;
+  absl::flat_hash_map<StorageKey, std::vector<const ShardedWeight*>> by_storage;
   for (const ShardedWeight& weight : weights) {
     const at::Tensor& own = weight.parameter;
-    auto& neighbours = by_storage[own.storage().unsafeGetStorageImpl()];
+    auto& neighbours = by_storage[storage_key(own)];
     for (const ShardedWeight* neighbour : neighbours) {
       const at::Tensor& other = neighbour->parameter;
       if (begin_of(own) < begin_of(other) + extent_bytes(other) &&
@@ -61,15 +50,14 @@ c10::ScalarType ShardedWeight::gradient_type() const {
 }
 
 void ShardedWeight::seal() const {
-  c10::StorageImpl& storage = *whole.storage().unsafeGetStorageImpl();
-  storage.set_data_ptr_noswap({nullptr, whole.device()});
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(
+  seal_storage(
+      whole.storage(),
       text(name, " is sharded over the ranks, so only a PyTorch op can read it. For its memory, ",
            "enter the runtime's use(); for a copy of the model, call its whole_state_dict()"));
 }
 
 void ShardedWeight::unseal() const {
-  throws_on_access(*whole.storage().unsafeGetStorageImpl()) = false;
+  unseal_storage(whole.storage());
 }
 
 ShardedWeights::ShardedWeights(const std::vector<NamedTensor>& named, int rank, int ranks,
@@ -78,12 +66,10 @@ ShardedWeights::ShardedWeights(const std::vector<NamedTensor>& named, int rank, 
   std::vector<LayoutItem> items;
   for (const auto& [name, tensor] : named) {
     check_dense(tensor, text("sharding ", name).c_str());
-    const ShardHooks* hooks = shard_hooks;
-    if (block_of(tensor) != nullptr || (hooks != nullptr && hooks->is_sharded(tensor))) {
+    if (locate(tensor) || gatherer_of(tensor)) {
       fail<StateError>(name, " is already managed. Close its runtime first");
     }
-    if (tensor.numel() == 0 ||
-        !indices_.emplace(tensor.unsafeGetTensorImpl(), weights.size()).second) {
+    if (tensor.numel() == 0 || !indices_.emplace(key_of(tensor), weights.size()).second) {
       continue;
     }
     weights.push_back({.name = name,
@@ -116,7 +102,7 @@ ShardedWeights::ShardedWeights(const std::vector<NamedTensor>& named, int rank, 
 }
 
 const ShardedWeight* ShardedWeights::find(const at::Tensor& parameter) const {
-  const auto found = indices_.find(parameter.unsafeGetTensorImpl());
+  const auto found = indices_.find(key_of(parameter));
   return found != indices_.end() ? &weights[found->second] : nullptr;
 }
 

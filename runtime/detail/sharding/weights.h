@@ -9,6 +9,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <twinmem/runtime/runtime.h>
+#include <twinmem/stateful_tensor/detail/torch/internals.h>
 
 namespace twinmem::detail {
 
@@ -76,7 +77,7 @@ class ShardedWeights {
 
  private:
   int ranks_;
-  absl::flat_hash_map<const c10::TensorImpl*, std::size_t> indices_;
+  absl::flat_hash_map<TensorKey, std::size_t> indices_;
 };
 
 }  // namespace twinmem::detail

@@ -18,7 +18,7 @@ void call_from_torch(const Callback& callback, const Arguments&... arguments) {
   }
 }
 
-/// A tensor has one slot for this kind of hook, so ours carries the user's.
+/// A tensor can have only one hook of this kind, so ours wraps the user's and calls it.
 struct GradientHook final : ag::PostAccumulateGradHook {
   void operator()(const ag::Variable& weight) override {
     const GradientCallback own = callback;
@@ -63,16 +63,16 @@ GradientHook* own_hook(const at::Tensor& weight) {
 void set_gradient_callback(const at::Tensor& weight, GradientCallback callback) {
   GradientHook* own = own_hook(weight);
   if (own == nullptr && !callback) return;
-  auto& slot = ag::impl::materialize_autograd_meta(weight)->post_acc_grad_hooks_;
+  auto& installed = ag::impl::materialize_autograd_meta(weight)->post_acc_grad_hooks_;
   if (!callback) {
-    slot = std::exchange(own->users, nullptr);
+    installed = std::exchange(own->users, nullptr);
   } else if (own != nullptr) {
     own->callback = std::move(callback);
   } else {
     auto hook = std::make_unique<GradientHook>();
-    hook->users = std::move(slot);
+    hook->users = std::move(installed);
     hook->callback = std::move(callback);
-    slot = std::move(hook);
+    installed = std::move(hook);
   }
 }
 

@@ -1,37 +1,28 @@
 // The boxed fallback that sees every PyTorch op on a managed tensor, and pins its arguments.
 #include <algorithm>
+#include <optional>
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
 #include <twinmem/runtime/detail/engine/pins.h>
 #include <twinmem/runtime/detail/model/assignments.h>
+#include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/model/runtime_core.h>
-#include <twinmem/runtime/detail/sharding/hooks.h>
 #include <twinmem/runtime/detail/torch/collectives.h>
 #include <twinmem/runtime/detail/torch/key.h>
-#include <twinmem/runtime/detail/torch/op_table.h>
+#include <twinmem/runtime/detail/torch/op_call.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 
 namespace twinmem::detail {
 namespace {
 
-using torch::jit::Stack;
-
-template <typename Visit>
-void each_tensor(const c10::IValue& value, Visit& visit) {
-  if (value.isTensor()) {
-    visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& element : value.toListRef()) each_tensor(element, visit);
-  }
-}
-
-/// One op on its way down. Its arguments are the last values of the stack.
-class Call {
+/// Runs one op on this rank, with its managed arguments pinned. They are the last values of the
+/// stack.
+class LocalRun {
  public:
-  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, const OpInfo& info)
+  LocalRun(const c10::OperatorHandle& op, c10::DispatchKeySet keys, const OpInfo& info)
       : op_(op),
         below_(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey)),
         info_(info) {}
@@ -60,11 +51,7 @@ class Call {
     const bool watched = (info_.makes_like || info_.splits) && RuntimeCore::adopting();
     const c10::IValue source = watched ? arguments(stack).front() : c10::IValue();
     Pins pins;
-    if (!info_.passes) {
-      pin(arguments(stack), pins);
-    } else if (Engine::any_deferred()) {
-      settle(arguments(stack));
-    }
+    if (!info_.passes) pin(arguments(stack), pins);
     op_.redispatchBoxed(below_, &stack);
     if (info_.collective) {
       hold_until_done(std::move(pins), results(stack));
@@ -72,7 +59,7 @@ class Call {
     }
     if (info_.rebinds) {
       const Lock lock;
-      if (block_of(stack.back().toTensor()) != nullptr) set_key(stack.back().toTensor(), true);
+      if (locate(stack.back().toTensor())) set_key(stack.back().toTensor(), true);
     }
     if (info_.precedes_numpy) copy_for_numpy(stack.back());
     if (watched && !results(stack).empty()) {
@@ -83,22 +70,14 @@ class Call {
 
   void pin(c10::ArrayRef<c10::IValue> values, Pins& pins) const {
     const Lock lock;
+    absl::InlinedVector<TensorAccess, 8> uses;
     for (std::size_t i = 0; i < values.size(); ++i) {
       const Access access = info_.writes[i] != 0 ? Access::Write : Access::Read;
-      auto add = [&](const at::Tensor& tensor) { pins.add(tensor, access); };
-      each_tensor(values[i], add);
+      each_tensor(values[i], [&](const at::Tensor& tensor) { uses.push_back({&tensor, access}); });
     }
+    add_uses(pins, uses);
     release_finished_collectives();
     pins.acquire();
-  }
-
-  /// A view can be read with no further op, as `torch.save` and `tolist` do.
-  static void settle(c10::ArrayRef<c10::IValue> values) {
-    const Lock lock;
-    auto settle_one = [](const at::Tensor& tensor) {
-      if (const Block* block = block_of(tensor)) engine_of(*block).settle(block->id());
-    };
-    for (const c10::IValue& value : values) each_tensor(value, settle_one);
   }
 
   /// An array would go on pointing at memory that an eviction frees. Only the emulated device lets
@@ -132,10 +111,10 @@ class Call {
       std::int64_t most_bytes = kNever;
       for (const c10::IValue& value : values) {
         if (!value.isTensorList() || value.toListRef().size() != count) continue;
-        const Block* block = block_of(value.toListRef()[i].toTensor());
-        if (block == nullptr || engine_of(*block).residency().entry(block->id()).pins > 0) continue;
-        bytes += block->bytes();
-        most_bytes = std::min(most_bytes, batch_bytes_under(engine_of(*block).limits()));
+        const Managed found = locate(value.toListRef()[i].toTensor());
+        if (!found || found.entry().pins > 0) continue;
+        bytes += found.entry().bytes;
+        most_bytes = std::min(most_bytes, batch_bytes_under(found.engine->limits()));
       }
       if (batch_bytes > 0 && batch_bytes + bytes > most_bytes) {
         ends.push_back(i);
@@ -184,51 +163,50 @@ class Call {
   const OpInfo& info_;
 };
 
+/// A view can be read with no further op, as `torch.save` and `tolist` do. So making one counts as
+/// a read for the engine's clients, which then run the updates that they have put off.
+void announce_reads(const OpCall& call) {
+  for (const c10::IValue& value : call.arguments()) {
+    each_tensor(value, [](const at::Tensor& tensor) {
+      if (const Managed found = locate(tensor)) found.engine->announce({found.id, Access::Read});
+    });
+  }
+}
+
+std::shared_ptr<Distribution> distribution_for(const OpCall& call) {
+  for (const RuntimeCore* runtime : open_runtimes()) {
+    if (auto found = runtime->distribution(); found && found->concerns(call)) return found;
+  }
+  return nullptr;
+}
+
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   try {
     OpInfo scratch;
-    const OpInfo* info = nullptr;
+    std::optional<OpCall> call;
+    std::shared_ptr<Distribution> distribution;
     {
       const Lock lock;
-      info = &op_info(op, scratch);
+      call.emplace(OpCall{op.schema(), op_info(op, scratch), *stack});
       adopt_assigned();
-      if (info->precedes_assignment) {
-        expect_assignment(torch::jit::peek(*stack, 0, 2).toTensor());
+      if (call->info.precedes_assignment) expect_assignment(call->arguments().front().toTensor());
+      if (call->info.passes) {
+        announce_reads(*call);
+      } else {
+        distribution = distribution_for(*call);
       }
     }
-    const auto run = [&] { Call(op, keys, *info).run(*stack); };
-    if (ShardHooks* hooks = shard_hooks) {
-      hooks->run(op, *info, *stack, run);
-    } else {
-      run();
-    }
+    const auto run = [&] { LocalRun(op, keys, call->info).run(*stack); };
+    distribution ? distribution->run_op(*call, run) : run();
   } catch (const Error& error) {
     rethrow_through_torch(error);
   }
 }
 
-/// Reaches the key set, which TensorImpl offers only to its subclasses.
-struct KeyAccess : c10::TensorImpl {
-  static c10::DispatchKeySet& keys(c10::TensorImpl& tensor) { return tensor.*&KeyAccess::key_set_; }
-};
-
 }  // namespace
 
 void install_interception() {
-  static torch::Library* library = nullptr;
-  if (library != nullptr) return;
-  if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey)) {
-    fail<StateError>("twinmem needs PyTorch's dispatch key ", c10::toString(kKey),
-                     ", but another library, probably torchdistx, has taken it");
-  }
-  // Never removed: a tensor can carry the key until the process ends.
-  library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
-  library->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
-}
-
-void set_key(const at::Tensor& tensor, bool on) {
-  c10::DispatchKeySet& keys = KeyAccess::keys(*tensor.unsafeGetTensorImpl());
-  keys = on ? keys.add(kKey) : keys.remove(kKey);
+  install_fallback(kKey, torch::CppFunction::makeFromBoxedFunction<&intercept>(), "twinmem");
 }
 
 }  // namespace twinmem::detail

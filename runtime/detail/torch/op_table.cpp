@@ -32,7 +32,7 @@ constexpr std::array kNoValues = {"_unsafe_view"sv,
 /// Arguments that normalisation ops write although their schemas do not say so.
 constexpr std::array kHiddenWrites = {"running_mean"sv, "running_var"sv, "running_min"sv,
                                       "running_max"sv};
-/// Composites that hold a pointer to an argument while their parts run.
+/// Composite ops that keep a raw pointer to an argument while they call other ops.
 constexpr std::array kKeepsPointers = {"ctc_loss"sv};
 /// List ops beside `_foreach_*`.
 constexpr std::array kListOps = {"_fused_adam_"sv, "_fused_adamw_"sv, "_fused_sgd_"sv,

@@ -25,7 +25,7 @@ struct OpInfo {
   bool splits = false;
   /// It returns a Work and goes on in the background.
   bool collective = false;
-  /// For each argument.
+  /// For each argument, whether the op may write it.
   std::vector<std::uint8_t> writes;
 };
 

@@ -46,14 +46,39 @@ void run_deferred() {
   }
 }
 
+void* before_blocking() {
+  return language.before_blocking != nullptr ? language.before_blocking() : nullptr;
+}
+
+void after_blocking(void* state) {
+  if (state != nullptr) language.after_blocking(state);
+}
+
 }  // namespace
+
+Lock::Released::Released() : depth_(std::exchange(depth, 0)) {
+  if (depth_ > 0) {
+    deferred_.swap(shared()->deferred);
+    shared()->mutex.unlock();
+  }
+  language_state_ = before_blocking();
+}
+
+Lock::Released::~Released() {
+  if (depth_ > 0) {
+    shared()->mutex.lock();
+    deferred_.swap(shared()->deferred);
+    depth = depth_;
+  }
+  after_blocking(language_state_);
+}
 
 Lock::Lock() {
   Mutex& mutex = shared()->mutex;
   if (depth == 0 && !mutex.try_lock()) {
-    void* const saved = language.before_blocking != nullptr ? language.before_blocking() : nullptr;
+    void* const state = before_blocking();
     mutex.lock();
-    if (saved != nullptr) language.after_blocking(saved);
+    after_blocking(state);
   }
   ++depth;
 }
@@ -61,6 +86,18 @@ Lock::Lock() {
 Lock::~Lock() {
   if (depth == 1) run_deferred();
   if (--depth == 0) shared()->mutex.unlock();
+}
+
+void Lock::check_held(std::source_location where) {
+  if (depth > 0) return;
+  fail<StateError>("a fault in twinmem: ", where.function_name(), " was called without its lock");
+}
+
+void Lock::check_not_held(std::source_location where) {
+  if (depth == 0) return;
+  fail<StateError>(where.function_name(),
+                   " would wait while twinmem's lock is held. A policy or a ",
+                   "tracer's hook may not save, load or wait for other ranks");
 }
 
 void Lock::run_when_idle(std::function<void()> work) noexcept {

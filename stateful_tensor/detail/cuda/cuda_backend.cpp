@@ -5,14 +5,15 @@
 #include <cmath>
 #include <tuple>
 
-#include <c10/core/AllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <cuda_runtime_api.h>
 
 #include <twinmem/stateful_tensor/detail/backend.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
+#include <twinmem/stateful_tensor/detail/cuda/slack.h>
 #include <twinmem/stateful_tensor/detail/torch/cuda_allocator.h>
+#include <twinmem/stateful_tensor/detail/torch/cuda_cache.h>
 #include <twinmem/stateful_tensor/size.h>
 
 namespace twinmem::detail {
@@ -20,21 +21,6 @@ namespace {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
 using c10::cuda::CUDAGuard;
-
-/// The share of the cap left for fragmentation at first. It suits a model that does not move.
-constexpr double kFirstSlack = 0.04;
-/// Strain counts flushes of the allocator's cache, and what costs as much. Above this much in a
-/// steady iteration, it costs more than the copies that a step more of slack brings.
-constexpr std::int64_t kBearableStrain = 2;
-constexpr double kSlackStep = 0.01;
-constexpr std::int64_t kMostStepsAtOnce = 3;
-/// Each new plan strains a little while its tensors find their places, so past the usual slack it
-/// takes much strain to add more.
-constexpr double kUsualSlack = 0.1;
-constexpr std::int64_t kMuchStrain = 10;
-constexpr double kMostSlack = 0.2;
-/// The allocator maps memory in pieces of up to 20 MiB, whatever the cap.
-constexpr std::int64_t kLeastSlackBytes = std::int64_t{24} << 20;
 
 void check(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
@@ -50,16 +36,6 @@ bool pageable(const void* data) {
   cudaPointerAttributes attributes{};
   check(cudaPointerGetAttributes(&attributes, data), "cudaPointerGetAttributes");
   return attributes.type == cudaMemoryTypeUnregistered;
-}
-
-/// Model data and activations take turns in the same memory. With fixed segments, one small block
-/// keeps a whole segment from being reused, so eviction would not make room.
-void prefer_expandable_segments() {
-  const std::string settings = c10::CachingAllocator::getAllocatorSettings();
-  if (settings.find("expandable_segments") != std::string::npos) return;
-  if (caching::name() != "native") return;
-  c10::CachingAllocator::setAllocatorSettings(settings + (settings.empty() ? "" : ",") +
-                                              "expandable_segments:True");
 }
 
 class CudaBackend final : public Backend {
@@ -101,31 +77,18 @@ class CudaBackend final : public Backend {
   }
 
   std::int64_t measure_slack_bytes(bool steady) override {
-    const auto stats = caching::getDeviceStats(index_);
     const std::int64_t cap = cap_bytes();
-    const std::int64_t strain = room_.take_strain();
-    const bool new_cap = std::exchange(measured_cap_bytes_, cap) != cap;
-    if (new_cap) slack_ = kFirstSlack;
-    const double most = strain >= kMuchStrain ? kMostSlack : kUsualSlack;
-    if (steady && !new_cap && strain > kBearableStrain && slack_ < most) {
-      const std::int64_t steps = std::min(strain - kBearableStrain, kMostStepsAtOnce);
-      slack_ = std::min(slack_ + static_cast<double>(steps) * kSlackStep, most);
-      log(LogLevel::Info, "the free memory was fragmented; the slack is now ", slack_,
-          " of the cap");
-    }
-    if (new_cap || strain > 0) {
-      // The context and other processes take a part of the card.
+    slack_.update(cap, room_.take_strain(), steady, [this] {
       const CUDAGuard guard(index_);
       std::size_t free = 0;
       std::size_t total = 0;
       check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-      usable_bytes_ =
-          std::min(cap, static_cast<std::int64_t>(free) + stats.reserved_bytes[0].current);
-    }
-    const auto share = static_cast<std::int64_t>(slack_ * static_cast<double>(usable_bytes_));
-    const std::int64_t slack = std::max(share, std::min(kLeastSlackBytes, usable_bytes_ / 10));
-    room_.set_limits(total_bytes_, usable_bytes_, usable_bytes_ - slack / 2);
-    return cap - usable_bytes_ + slack;
+      return static_cast<std::int64_t>(free) +
+             caching::getDeviceStats(index_).reserved_bytes[0].current;
+    });
+    const std::int64_t usable = slack_.usable_bytes();
+    room_.set_limits(total_bytes_, usable, usable - slack_.bytes() / 2);
+    return cap - usable + slack_.bytes();
   }
 
   [[nodiscard]] std::int64_t allocated_bytes() const override {
@@ -211,8 +174,15 @@ class CudaBackend final : public Backend {
     return true;
   }
 
-  void synchronize(Event event) override {
-    check(cudaEventSynchronize(as_cuda(event)), "cudaEventSynchronize");
+  [[nodiscard]] std::int64_t synchronizations() const override {
+    return Backend::synchronizations() + room_.waits();
+  }
+
+  [[nodiscard]] bool capturing() const override {
+    cudaStreamCaptureStatus status{};
+    check(cudaStreamIsCapturing(c10::cuda::getCurrentCUDAStream(index_).stream(), &status),
+          "cudaStreamIsCapturing");
+    return status != cudaStreamCaptureStatusNone;
   }
 
   double seconds_between(Event start, Event stop) override {
@@ -227,7 +197,8 @@ class CudaBackend final : public Backend {
     const auto kind = on == Stream::ToDevice ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
     // CUDA may read pageable memory at once, ahead of what the stream still waits for.
     if (pinning_failed_ && on == Stream::ToDevice && pageable(from)) {
-      check(cudaStreamSynchronize(stream(on)), "cudaStreamSynchronize");
+      record(handover_, on);
+      synchronize(handover_);
     }
     check(cudaMemcpyAsync(to, from, bytes, kind, stream(on)), "cudaMemcpyAsync");
   }
@@ -246,6 +217,10 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  void block_until(Event event) override {
+    check(cudaEventSynchronize(as_cuda(event)), "cudaEventSynchronize");
+  }
+
   /// When PyTorch's current stream changes, the new one waits for the old. So uses of model data
   /// form one order, whichever streams the user works on.
   cudaStream_t stream(Stream which) {
@@ -267,9 +242,7 @@ class CudaBackend final : public Backend {
   std::array<cudaStream_t, kStreamCount> streams_{};
   Event handover_ = nullptr;
   std::int64_t asked_cap_bytes_ = 0;
-  std::int64_t measured_cap_bytes_ = 0;
-  std::int64_t usable_bytes_ = 0;
-  double slack_ = kFirstSlack;
+  Slack slack_;
   bool pinning_failed_ = false;
 };
 

@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <bit>
 #include <tuple>
 
+#include <c10/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -10,6 +12,8 @@
 
 namespace twinmem::detail {
 namespace {
+
+using c10::cuda::CUDAStream;
 
 /// Found at run time, so that the library also loads on a machine with no driver.
 template <typename Function>
@@ -68,23 +72,34 @@ CUresult retain(CUmemGenericAllocationHandle& handle, std::uintptr_t address) {
   return driver().cuMemRetainAllocationHandle(&handle, std::bit_cast<void*>(address));
 }
 
-}  // namespace
+class CudaMapping final : public PageMapping {
+ public:
+  CudaMapping(std::span<const Page> pages, CUDAStream stream);
+  ~CudaMapping() override;
+  CudaMapping(const CudaMapping&) = delete;
+  CudaMapping& operator=(const CudaMapping&) = delete;
 
-std::vector<Page> whole_pages(const void* data, std::size_t bytes) {
-  const auto start = std::bit_cast<std::uintptr_t>(data);
-  CUmemGenericAllocationHandle handle = 0;
-  if (retain(handle, start) != CUDA_SUCCESS) return {};
-  check(driver().cuMemRelease(handle), "cuMemRelease");
-  std::vector<Page> pages;
-  for (std::uintptr_t at = start; at < start + bytes;) {
-    const Page page = page_at(at);
-    at = page.address + page.bytes;
-    if (page.address >= start && at <= start + bytes) pages.push_back(page);
-  }
-  return pages;
-}
+  [[nodiscard]] void* data() const override;
+  [[nodiscard]] bool contains(const void* data) const override;
+  void copy_access() const override;
+  void used_on(c10::Stream stream) override;
+  bool idle() override;
+  void wait_until_idle() override;
 
-PageView::PageView(std::span<const Page> pages) : first_page_(pages.front().address) {
+ private:
+  void unmap() const noexcept;
+
+  std::uintptr_t first_page_ = 0;
+  std::uintptr_t address_ = 0;
+  std::size_t bytes_ = 0;
+  std::size_t mapped_bytes_ = 0;
+  std::vector<CUDAStream> streams_;
+  /// One for each stream, recorded at the first call of `idle`.
+  std::vector<c10::cuda::CUDAEvent> ends_;
+};
+
+CudaMapping::CudaMapping(std::span<const Page> pages, CUDAStream stream)
+    : first_page_(pages.front().address), streams_{stream} {
   for (const Page& page : pages) bytes_ += page.bytes;
   CUdeviceptr address = 0;
   check(driver().cuMemAddressReserve(&address, bytes_, 0, 0, 0), "cuMemAddressReserve");
@@ -105,24 +120,24 @@ PageView::PageView(std::span<const Page> pages) : first_page_(pages.front().addr
   }
 }
 
-PageView::~PageView() {
+CudaMapping::~CudaMapping() {
   unmap();
 }
 
-void PageView::unmap() const noexcept {
+void CudaMapping::unmap() const noexcept {
   if (mapped_bytes_ > 0) std::ignore = driver().cuMemUnmap(address_, mapped_bytes_);
   std::ignore = driver().cuMemAddressFree(address_, bytes_);
 }
 
-void* PageView::data() const {
+void* CudaMapping::data() const {
   return std::bit_cast<void*>(address_);
 }
 
-bool PageView::contains(const void* data) const {
+bool CudaMapping::contains(const void* data) const {
   return std::bit_cast<std::uintptr_t>(data) - address_ < bytes_;
 }
 
-void PageView::copy_access() const {
+void CudaMapping::copy_access() const {
   std::vector<CUmemAccessDesc> grants;
   for (int device = 0; device < c10::cuda::device_count(); ++device) {
     CUmemAccessDesc grant{};
@@ -134,6 +149,45 @@ void PageView::copy_access() const {
     if (flags == grant.flags) grants.push_back(grant);
   }
   check(driver().cuMemSetAccess(address_, bytes_, grants.data(), grants.size()), "cuMemSetAccess");
+}
+
+void CudaMapping::used_on(c10::Stream stream) {
+  const CUDAStream used(stream);
+  if (std::find(streams_.begin(), streams_.end(), used) == streams_.end()) streams_.push_back(used);
+}
+
+bool CudaMapping::idle() {
+  while (ends_.size() < streams_.size()) {
+    c10::cuda::CUDAEvent end;
+    end.record(streams_[ends_.size()]);
+    ends_.push_back(std::move(end));
+  }
+  return std::all_of(ends_.begin(), ends_.end(), [](const auto& end) { return end.query(); });
+}
+
+void CudaMapping::wait_until_idle() {
+  if (idle()) return;
+  for (const auto& end : ends_) end.synchronize();
+}
+
+}  // namespace
+
+std::vector<Page> whole_cuda_pages(const void* data, std::size_t bytes) {
+  const auto start = std::bit_cast<std::uintptr_t>(data);
+  CUmemGenericAllocationHandle handle = 0;
+  if (retain(handle, start) != CUDA_SUCCESS) return {};
+  check(driver().cuMemRelease(handle), "cuMemRelease");
+  std::vector<Page> pages;
+  for (std::uintptr_t at = start; at < start + bytes;) {
+    const Page page = page_at(at);
+    at = page.address + page.bytes;
+    if (page.address >= start && at <= start + bytes) pages.push_back(page);
+  }
+  return pages;
+}
+
+std::unique_ptr<PageMapping> map_cuda_pages(std::span<const Page> pages, c10::DeviceIndex device) {
+  return std::make_unique<CudaMapping>(pages, c10::cuda::getCurrentCUDAStream(device));
 }
 
 }  // namespace twinmem::detail

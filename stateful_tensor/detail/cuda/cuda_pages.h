@@ -1,43 +1,20 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
+#include <twinmem/stateful_tensor/detail/cuda/cache.h>
+
+// The driver's calls for virtual memory, which stitching is built on.
 namespace twinmem::detail {
 
-/// A piece of the GPU's physical memory that the driver maps as a whole, and where it is mapped.
-struct Page {
-  std::uintptr_t address = 0;
-  std::size_t bytes = 0;
-};
-
 /// The pages that lie wholly inside a range. Memory from cudaMalloc has none.
-std::vector<Page> whole_pages(const void* data, std::size_t bytes);
+std::vector<Page> whole_cuda_pages(const void* data, std::size_t bytes);
 
-/// Maps pages a second time, side by side. It keeps them alive, and must outlive all work on it.
-/// CUDA allows mapping and unmapping to wait for the GPU, but in driver 580 they do not.
-class PageView {
- public:
-  /// Throws DeviceError.
-  explicit PageView(std::span<const Page> pages);
-  ~PageView();
-  PageView(const PageView&) = delete;
-  PageView& operator=(const PageView&) = delete;
-
-  [[nodiscard]] void* data() const;
-  [[nodiscard]] bool contains(const void* data) const;
-  /// Opens the view to every GPU that may use the pages at their own addresses.
-  void copy_access() const;
-
- private:
-  void unmap() const noexcept;
-
-  std::uintptr_t first_page_ = 0;
-  std::uintptr_t address_ = 0;
-  std::size_t bytes_ = 0;
-  std::size_t mapped_bytes_ = 0;
-};
+/// Maps `pages` for use on the current stream of `device`. CUDA allows mapping and unmapping to
+/// wait for the GPU, but in driver 580 they do not. Throws DeviceError.
+std::unique_ptr<PageMapping> map_cuda_pages(std::span<const Page> pages, c10::DeviceIndex device);
 
 }  // namespace twinmem::detail

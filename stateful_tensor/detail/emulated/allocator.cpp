@@ -9,6 +9,7 @@
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/emulated/allocator.h>
+#include <twinmem/stateful_tensor/detail/torch/internals.h>
 #include <twinmem/stateful_tensor/size.h>
 
 namespace twinmem::detail {
@@ -93,7 +94,7 @@ class CountingAllocator final : public c10::Allocator {
   CountingAllocator() : inner_(c10::GetCPUAllocator()) {
     const auto unlock = [] { get().mutex_.unlock(); };
     pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
-    c10::SetCPUAllocator(this, UINT8_MAX);
+    replace_cpu_allocator(this);
   }
 
   c10::Allocator* inner_;

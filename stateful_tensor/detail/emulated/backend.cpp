@@ -131,17 +131,19 @@ void EmulatedBackend::wait(Stream stream, Event event) {
 
 bool EmulatedBackend::done(Event event) {
   if (lagging_ || !mark_of(event)->reached) return false;
-  synchronize(event);
+  block_until(event);
   return true;
 }
 
-void EmulatedBackend::synchronize(Event event) {
+void EmulatedBackend::block_until(Event event) {
   mark_of(event)->reached.wait(false);
   races_.learn(std::nullopt, mark_of(event)->clock);
 }
 
 double EmulatedBackend::seconds_between(Event start, Event stop) {
-  if (!done(start) || !done(stop)) fail<DeviceError>("an event was timed before it was reached");
+  if (!mark_of(start)->reached || !mark_of(stop)->reached) {
+    fail<DeviceError>("an event was timed before it was reached");
+  }
   return std::chrono::duration<double>(mark_of(stop)->time - mark_of(start)->time).count();
 }
 

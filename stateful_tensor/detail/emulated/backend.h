@@ -29,6 +29,8 @@ class EmulatedBackend final : public Backend {
   [[nodiscard]] bool fault_happened() const { return fault_happened_; }
   /// While it lags, `done` is false for every event, as for a host that is far ahead of a GPU.
   void set_lagging(bool lagging) { lagging_ = lagging; }
+  /// Pretends that a CUDA graph is being captured.
+  void set_capturing(bool capturing) { capturing_ = capturing; }
 
   [[nodiscard]] std::string name() const override { return "emulated"; }
   [[nodiscard]] c10::Device torch_device() const override { return c10::kCPU; }
@@ -51,7 +53,7 @@ class EmulatedBackend final : public Backend {
   void record(Event event, Stream stream) override;
   void wait(Stream stream, Event event) override;
   bool done(Event event) override;
-  void synchronize(Event event) override;
+  [[nodiscard]] bool capturing() const override { return capturing_; }
   double seconds_between(Event start, Event stop) override;
   void copy(Stream stream, void* to, const void* from, std::int64_t bytes) override;
   void run(Stream stream, std::function<void()> work) override;
@@ -61,6 +63,7 @@ class EmulatedBackend final : public Backend {
   void note_queued_cpu_access(const void* data, std::int64_t bytes, bool write) override;
 
  private:
+  void block_until(Event event) override;
   bool faulty(Fault fault);
 
   std::int64_t total_bytes_;
@@ -73,6 +76,7 @@ class EmulatedBackend final : public Backend {
   bool fault_lasts_ = false;
   bool fault_happened_ = false;
   bool lagging_ = false;
+  bool capturing_ = false;
 };
 
 }  // namespace twinmem::detail

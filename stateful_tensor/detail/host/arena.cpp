@@ -120,6 +120,7 @@ void HostArena::unmap(char* data) {
 }
 
 HostArena::Lease HostArena::allocate(std::int64_t bytes) {
+  Lock::check_held();
   const bool large = bytes >= kLeastOwnMappingBytes;
   bytes = round_up(std::max<std::int64_t>(bytes, 1), large ? page_bytes() : kAlignment);
   std::unique_ptr<HostBuffer> buffer;
@@ -146,6 +147,7 @@ HostArena::Lease HostArena::allocate(std::int64_t bytes) {
 }
 
 void HostArena::trim() {
+  Lock::check_held();
   bool waited = false;
   for (auto& [bytes, buffers] : free_by_size_) {
     if (bytes < kLeastOwnMappingBytes || buffers.empty()) continue;

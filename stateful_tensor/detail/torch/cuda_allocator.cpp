@@ -8,6 +8,7 @@
 #include <torch/version.h>
 
 #include <twinmem/stateful_tensor/detail/torch/cuda_allocator.h>
+#include <twinmem/stateful_tensor/detail/torch/cuda_cache.h>
 
 namespace twinmem::detail {
 namespace {
@@ -25,8 +26,8 @@ class GaugedAllocator final : public caching::CUDAAllocator {
 
   /// A room is never freed, since what it has handed out may live until the process ends.
   CudaRoom& attach(int device, std::shared_ptr<Gauge> gauge) {
-    return *(rooms_.at(device) =
-                 new CudaRoom(*inner_, static_cast<DeviceIndex>(device), std::move(gauge)));
+    return *(rooms_.at(device) = new CudaRoom(cache_of(*inner_, static_cast<DeviceIndex>(device)),
+                                              std::move(gauge)));
   }
 
   c10::DataPtr allocate(std::size_t bytes) override {
@@ -48,13 +49,16 @@ class GaugedAllocator final : public caching::CUDAAllocator {
     }
     inner_->emptyCache(pool);
   }
-  CudaRoom::Stats getDeviceStats(DeviceIndex device) override {
-    const CudaRoom* room = room_of(device);
-    return room != nullptr ? room->stats() : inner_->getDeviceStats(device);
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
+    auto stats = inner_->getDeviceStats(device);
+    if (CudaRoom* room = room_of(device)) {
+      stats.allocated_bytes[0].current -= room->stitcher().excess_bytes();
+    }
+    return stats;
   }
   using CUDAAllocator::recordStream;
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
-    if (!Stitcher::record_stream(data, stream)) inner_->recordStream(data, stream);
+    if (!Stitcher::record_stream(data, stream.unwrap())) inner_->recordStream(data, stream);
   }
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool,
                            std::function<bool(cudaStream_t)> filter) override {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include <twinmem/stateful_tensor/detail/cuda/cuda_room.h>
+#include <twinmem/stateful_tensor/detail/cuda/room.h>
 #include <twinmem/stateful_tensor/detail/gauge.h>
 
 namespace twinmem::detail {

@@ -64,6 +64,17 @@ at::Tensor tensor_on(c10::Storage storage, const at::Tensor& like, std::int64_t 
   return tensor;
 }
 
+at::Tensor tensor_on(c10::Storage storage, c10::ScalarType type, c10::IntArrayRef sizes,
+                     c10::IntArrayRef strides) {
+  at::Tensor tensor = empty_tensor_on(std::move(storage), type);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, 0);
+  return tensor;
+}
+
+at::Tensor raw_alias(const at::Tensor& tensor) {
+  return tensor_on(tensor.storage(), tensor, tensor.storage_offset() * tensor.element_size());
+}
+
 at::Tensor bytes_of(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
   at::Tensor tensor = empty_tensor_on(storage, c10::kByte);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef{end - begin}, {1}, begin);

@@ -21,6 +21,11 @@ std::int64_t extent_bytes(const at::Tensor& tensor);
 /// A tensor with the dtype, shape and strides of `like` that starts `offset_bytes` into `storage`.
 at::Tensor tensor_on(c10::Storage storage, const at::Tensor& like, std::int64_t offset_bytes = 0);
 
+/// A tensor of `type` at the start of `storage`.
+at::Tensor tensor_on(c10::Storage storage, c10::ScalarType type, c10::IntArrayRef sizes,
+                     c10::IntArrayRef strides);
+/// A tensor on the same bytes that has no dispatch key of ours, so ops on it are not uses.
+at::Tensor raw_alias(const at::Tensor& tensor);
 /// A part of a storage as bytes. The result has no dispatch key of ours, so ops on it are not uses.
 at::Tensor bytes_of(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
 at::Tensor bytes_of(const c10::Storage& storage);

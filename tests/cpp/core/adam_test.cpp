@@ -3,7 +3,8 @@
 
 #include <twinmem/runtime/adam.h>
 #include <twinmem/runtime/detail/optim/cpu_share_search.h>
-#include <twinmem/runtime/detail/optim/kernels/cpu_threads.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+#include <twinmem/stateful_tensor/detail/host/cores.h>
 #include <twinmem/tracer/detail/period_timer.h>
 
 #include "network.h"
@@ -25,12 +26,7 @@ struct Training {
         optimizer({{.params = weights(), .lr = 0.01}},
                   {.max_grad_norm = 0.01, .cpu_share = cpu_share}) {}
 
-  [[nodiscard]] std::vector<at::Tensor> weights() const {
-    std::vector<at::Tensor> tensors;
-    tensors.reserve(network.model.weights.size());
-    for (const NamedTensor& weight : network.model.weights) tensors.push_back(weight.tensor);
-    return tensors;
-  }
+  [[nodiscard]] std::vector<at::Tensor> weights() const { return network.weights(); }
 
   void train(const Device& device, int steps, Runtime* runtime = nullptr) {
     for (int i = 0; i < steps; ++i) {
@@ -89,9 +85,9 @@ TEST_CASE("AdamW gives the same bits on every path, and a steady iteration never
   Runtime runtime(managed.network.model, {.device = device, .model_data_limit = limit});
   device.inject_delays(1e-4, limit);
   managed.train(device, 5, &runtime);
-  const std::int64_t before = device.state()->streams().synchronizations();
+  const std::int64_t before = device.state()->backend().synchronizations();
   managed.train(device, 2, &runtime);
-  CHECK(device.state()->streams().synchronizations() == before);
+  CHECK(device.state()->backend().synchronizations() == before);
   CHECK(runtime.last_iteration()->steady);
   CHECK((runtime.last_iteration()->move_volume == 0) == (limit == kMiB && cpu_share == 0));
   CHECK(runtime.totals().peak_model_bytes <= limit);
@@ -170,6 +166,7 @@ TEST_CASE("the search leaves out the shares that could gain under 3% of a step")
 
 TEST_CASE("a trace's times are settled only once those of a steady iteration have arrived") {
   const Device device("emulated");
+  const detail::Lock lock;
   detail::ComputeList list;
   detail::PeriodTimer timer(device.state()->streams(), list);
   const auto settled_after = [&](TensorId used) {

@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
@@ -14,7 +12,6 @@
 #include <twinmem/runtime/detail/checkpoint/reader.h>
 #include <twinmem/runtime/detail/checkpoint/writer.h>
 #include <twinmem/runtime/runtime.h>
-#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 #include "fixtures.h"
 
@@ -26,12 +23,6 @@ using detail::CheckpointReader;
 using detail::CheckpointWriter;
 using detail::File;
 using detail::Piece;
-
-struct Scratch {
-  fs::path path = fs::temp_directory_path() / detail::text("twinmem-checkpoint-test-", getpid());
-  Scratch() { fs::create_directories(path); }
-  ~Scratch() { fs::remove_all(path); }
-};
 
 ModelTensors model_of(double value, c10::Device device = c10::kCPU) {
   ModelTensors model;
@@ -118,15 +109,16 @@ TEST_CASE("ranges that some ranks wrote are read as other ranges") {
   };
   const int writers = GENERATE(1, 2, 4);
   CheckpointWriter writer(scratch.path);
-  std::vector<std::string> parts;
-  parts.reserve(writers);
+  detail::Index index;
   for (int rank = writers - 1; rank >= 0; --rank) {
-    CHECK_FAILS(writer.commit(parts, "{"), InvalidArgumentError,
-                parts.empty() ? "JSON" : "each element");
-    parts.push_back(
+    detail::Index unfinished = index;
+    unfinished.extra = "{";
+    CHECK_FAILS(writer.commit(unfinished), InvalidArgumentError,
+                index.sections.empty() ? "JSON" : "each element");
+    index.merge(
         CheckpointWriter::write(scratch.path, writer.id(), rank, share(whole, rank, writers)));
   }
-  writer.commit(parts, "null");
+  writer.commit(index);
   for (const int readers : {1, 3, 40}) {
     const at::Tensor read = at::full({35}, -1, at::kShort);
     for (int rank = 0; rank < readers; ++rank) {

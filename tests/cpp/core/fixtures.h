@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdlib>
+#include <filesystem>
+#include <random>
 #include <string>
 
 #include <twinmem/stateful_tensor/detail/device_state.h>
@@ -33,6 +35,14 @@ class TestDevice : public Device {
     const char* name = std::getenv("TWINMEM_TEST_DEVICE");
     return name != nullptr ? name : "emulated";
   }
+};
+
+/// A new folder, which is removed at the end.
+struct Scratch {
+  std::filesystem::path path = std::filesystem::temp_directory_path() /
+                               ("twinmem-test-" + std::to_string(std::random_device()()));
+  Scratch() { std::filesystem::create_directories(path); }
+  ~Scratch() { std::filesystem::remove_all(path); }
 };
 
 inline detail::EmulatedBackend& emulated(const Device& device) {

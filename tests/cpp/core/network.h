@@ -34,6 +34,13 @@ class Network {
     return std::ssize(model.weights) / 2 * (kMatrixBytes + kWidth * 4);
   }
 
+  [[nodiscard]] std::vector<at::Tensor> weights() const {
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(model.weights.size());
+    for (const NamedTensor& weight : model.weights) tensors.push_back(weight.tensor);
+    return tensors;
+  }
+
   void backward(const Device& device) {
     for (const NamedTensor& weight : model.weights) weight.tensor.mutable_grad().reset();
     const auto scope = device.scope();

@@ -1,7 +1,6 @@
 #include <filesystem>
 #include <random>
 
-#include <absl/cleanup/cleanup.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include <twinmem/runtime/detail/sharding/gathers.h>
@@ -182,9 +181,8 @@ TEST_CASE("a few collectives stay in flight while the model computes, and none a
 
 TEST_CASE("what a sharded runtime saves, an unsharded one loads, and the other way round") {
   const TestDevice device;
-  const auto folder = std::filesystem::temp_directory_path() /
-                      ("twinmem-shares-" + std::to_string(std::random_device()()));
-  const absl::Cleanup remove = [&] { std::filesystem::remove_all(folder); };
+  const Scratch scratch;
+  const std::filesystem::path& folder = scratch.path;
   const Chain sharded(device.torch_device());
   const at::Tensor weight = sharded.tensors.weights[3].tensor;
   const auto runtime =

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include <twinmem/stateful_tensor/detail/base/lock.h>
+
 #include "network.h"
 
 namespace twinmem::testing {
@@ -58,10 +60,44 @@ TEST_CASE("a steady iteration never holds the launching thread") {
   CAPTURE(policy, matrices);
   Training training(matrices, policy);
   training.train(4);
-  const std::int64_t before = training.device.state()->streams().synchronizations();
+  const std::int64_t before = training.device.state()->backend().synchronizations();
   training.train(3);
   CHECK(training.runtime.last_iteration()->steady);
-  CHECK(training.device.state()->streams().synchronizations() == before);
+  CHECK(training.device.state()->backend().synchronizations() == before);
+}
+
+TEST_CASE("every wait of the launching thread is counted") {
+  const Device device("emulated");
+  detail::Backend& backend = device.state()->backend();
+  emulated(device).set_lagging(true);
+  const detail::Lock lock;
+  detail::Streams& streams = device.state()->streams();
+  streams.synchronize(streams.run_on_cpu([] {}));
+  CHECK(backend.synchronizations() == 1);
+  detail::Stopwatch stopwatch(streams, detail::Stream::Compute);
+  stopwatch.start();
+  stopwatch.stop();
+  stopwatch.collect(false);
+  CHECK(backend.synchronizations() == 1);
+  stopwatch.collect(true);
+  CHECK(backend.synchronizations() == 2);
+  device.synchronize();
+  CHECK(backend.synchronizations() > 2);
+}
+
+TEST_CASE("a CUDA graph cannot capture a managed tensor, and training goes on afterwards") {
+  const Device device("emulated");
+  Network network(2, c10::kCPU);
+  Runtime runtime(network.model, {.device = device});
+  network.train(device, 1, &runtime);
+  emulated(device).set_capturing(true);
+  CHECK_FAILS(network.backward(device), StateError, "a CUDA graph cannot capture w0");
+  CHECK_FAILS(runtime.use(network.weights()), StateError, "a CUDA graph cannot capture");
+  emulated(device).set_capturing(false);
+  network.train(device, 1, &runtime);
+  Network plain(2, c10::kCPU);
+  plain.train(device, 2);
+  CHECK(network.same_as(plain));
 }
 
 TEST_CASE("small tensors move in packs, and keep storages of their own") {

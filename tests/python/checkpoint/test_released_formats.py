@@ -21,7 +21,14 @@ def from_state_dict(model, optimizer, _rt):
     optimizer.load_state_dict(saved["optimizer"])
 
 
-@pytest.mark.parametrize("resume", [from_checkpoint, from_state_dict])
+def from_pickle(model, optimizer, _rt):
+    saved_model, saved_optimizer = torch.load(DATA / "adamw-pickle-v1.pt", weights_only=False)
+    assert saved_optimizer._step_options == optimizer._step_options
+    model.load_state_dict(saved_model.state_dict())
+    optimizer.load_state_dict(saved_optimizer.state_dict())
+
+
+@pytest.mark.parametrize("resume", [from_checkpoint, from_state_dict, from_pickle])
 def test_adamw_of_version_1_resumes(device, resume):
     model = nn.Linear(2, 1).bfloat16()
     optimizer = twinmem.optim.AdamW(

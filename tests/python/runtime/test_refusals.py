@@ -1,5 +1,7 @@
 """What cannot work under a runtime says so, names the way out, and changes nothing."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -48,6 +50,27 @@ def test_swapping_tensors_is_refused_until_the_runtime_is_closed(device):
         assert not ones.any()
     torch.utils.swap_tensors(weight, other)
     assert model[0][0].weight.all()
+
+
+def test_the_last_close_gives_pytorch_its_own_swap_back(device):
+    gc.collect()
+    first, second = (twinmem.manage(nn.Linear(2, 2), device=device) for _ in range(2))
+    original = torch.utils.swap_tensors.__wrapped__
+    first.close()
+    assert torch.utils.swap_tensors is not original
+    second.close()
+    assert torch.utils.swap_tensors is original
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, twinmem.optim.AdamW])
+def test_close_leaves_an_optimizer_its_own_methods_and_no_hooks(device, kind):
+    model = nn.Linear(2, 2)
+    optimizer = kind(model.parameters())
+    with twinmem.manage(model, optimizer, device):
+        model(torch.ones(2, device=TORCH_DEVICE)).sum().backward()
+        optimizer.step()
+    assert not [name for name, value in vars(optimizer).items() if callable(value)]
+    assert not [name for name, value in vars(optimizer).items() if "hooks" in name and value]
 
 
 @pytest.mark.gpu

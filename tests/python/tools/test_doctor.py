@@ -26,7 +26,7 @@ GOOD_LINK = {
 @pytest.fixture
 def quick(monkeypatch):
     measure = _core.measure_cpu_update_rate
-    monkeypatch.setattr(_core, "measure_cpu_update_rate", lambda: measure(1 << 16))
+    monkeypatch.setattr(_core, "measure_cpu_update_rate", lambda rule: measure(rule, 1 << 16))
 
 
 def test_a_working_machine_passes(capsys, quick):

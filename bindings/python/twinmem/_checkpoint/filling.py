@@ -55,7 +55,7 @@ class Filler:
                 "are meant to be new, build the model on the meta device and add init=True"
             )
         self._found = found
-        self._reader.check([part.piece(MODEL) for part in found], convert=True)
+        self._reader.check([part.piece() for part in found], convert=True)
         for tensor in {part.owner for part in parts} - {part.owner for part in missing}:
             self._unset.pop(tensor, None)
             self._kept.discard(tensor)
@@ -64,7 +64,7 @@ class Filler:
         if self._unset:
             self._initialise()
         if self._reader is not None:
-            self._reader.read([part.piece(MODEL) for part in self._found])
+            self._reader.read([part.piece() for part in self._found])
 
     def _initialise(self) -> None:
         for tensor in self._unset:

@@ -1,10 +1,10 @@
-"""The names of a model's tensors in a checkpoint, and which of their elements a rank holds."""
+"""The names of a model's tensors in a checkpoint, or in another program's files."""
 
 from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -12,41 +12,34 @@ from torch import nn
 from twinmem import _core
 from twinmem._checkpoint.stored_layout import StoredLayout
 from twinmem._errors import InvalidArgumentError
+from twinmem._torch import internals
 
 MODEL = "model"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
-    """A tensor's elements from `begin` on are `owner.view(-1)[span]`; with no span, `owner`."""
+    """What one stored tensor of this `shape` is in the model: `owner`, or a window into that."""
 
     names: tuple[str, ...]
     owner: torch.Tensor
     shape: tuple[int, ...]
-    begin: int = 0
-    span: slice | None = None
-    # In place of a span, a view on the meta device whose strides and offset cut the owner.
+    #: Whether `owner` holds only this rank's share. The core knows which elements those are.
+    sharded: bool = False
+    #: A view on the meta device, whose strides and offset cut the owner.
     window: torch.Tensor | None = None
 
-    def piece(self, section: str, suffix: str = "", of: torch.Tensor | None = None) -> _core.Piece:
-        """The same elements of `of`, which has the owner's shape. A suffix drops the tied names."""
-        values = self.owner if of is None else of
-        if self.span is not None:
-            values = values.detach().view(-1)[self.span]
-        elif (window := self.window) is not None:
-            if not values.is_contiguous():
-                raise InvalidArgumentError(
-                    f"{self.names[0]} is a part of a weight that is not contiguous"
-                )
-            offset = int(values.storage_offset() + window.storage_offset())
-            values = values.detach().as_strided(window.shape, window.stride(), offset)
-        names = [self.names[0] + suffix] if suffix else list(self.names)
-        return _core.Piece(section, names, values, self.shape, self.begin)
-
-    def is_written_by(self, rank: int) -> bool:
-        if self.span is None or 0 in self.shape:
-            return rank == 0
-        return len(range(self.owner.numel())[self.span]) > 0
+    def piece(self) -> _core.Piece:
+        owner, window = self.owner, self.window
+        if window is None:
+            return _core.Piece(MODEL, list(self.names), owner, follows=owner)
+        if not owner.is_contiguous():
+            raise InvalidArgumentError(
+                f"{self.names[0]} is a part of a weight that is not contiguous"
+            )
+        offset = int(owner.storage_offset() + window.storage_offset())
+        values = owner.detach().as_strided(window.shape, window.stride(), offset)
+        return _core.Piece(MODEL, list(self.names), values)
 
 
 def saved_name(module_name: str, key: str) -> str:
@@ -59,11 +52,19 @@ def model_parts(model: nn.Module) -> list[Part]:
     """The weights and the persistent buffers."""
     found: dict[int, tuple[torch.Tensor, list[str]]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        skipped = module._non_persistent_buffers_set
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+        skipped = internals.non_persistent_buffers(module)
+        weights, buffers = internals.parameter_table(module), internals.buffer_table(module)
+        for key, tensor in (*weights.items(), *buffers.items()):
             if tensor is not None and key not in skipped:
                 found.setdefault(id(tensor), (tensor, []))[1].append(saved_name(prefix, key))
     return [Part(tuple(names), tensor, tuple(tensor.shape)) for tensor, names in found.values()]
+
+
+def stateful_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that have extra state, each with the name of that."""
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            yield saved_name(name, "_extra_state"), module
 
 
 def some_of(names: Iterable[str]) -> str:
@@ -84,7 +85,7 @@ def match(
         parts = _as_stored(model, parts, stored)
     found = [part for part in parts if any(name in stored for name in part.names)]
     # Different Parameters can be one memory, of which savers keep one name.
-    filled = {_memory(part.owner) for part in found if part.span is None} | set(found)
+    filled = {_memory(part.owner) for part in found if not part.sharded} | set(found)
     missing = [part for part in parts if not {part, _memory(part.owner)} & filled]
     unused = sorted(stored - {name for part in parts for name in part.names})
     if unused and (new_allowed or not missing):
@@ -98,7 +99,7 @@ def match(
 
 
 def _memory(tensor: torch.Tensor) -> object:
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+    return internals.storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _as_stored(model: nn.Module, parts: list[Part], stored: Collection[str]) -> list[Part]:
@@ -117,7 +118,7 @@ def _as_stored(model: nn.Module, parts: list[Part], stored: Collection[str]) -> 
             # A name that the files use for another tensor must not pass for this one.
             names = keys or cut or [f"{n} (renamed)" if n in stored else n for n in part.names]
             result.append(dataclasses.replace(part, names=tuple(names)))
-        elif part.span is not None:
+        elif part.sharded:
             raise InvalidArgumentError(
                 f"the files cut {part.names[0]} otherwise than the model, so no share of it can be "
                 "streamed. Load the model on the CPU with from_pretrained before manage()"

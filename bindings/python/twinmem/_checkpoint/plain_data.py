@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import numbers
 from collections import Counter
@@ -10,9 +11,36 @@ from typing import Any
 
 import torch
 
+from twinmem import _core
 from twinmem._errors import InvalidArgumentError
 
 Node = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Shelf:
+    """Keeps the loose tensors of one section, and the pieces to write or read them."""
+
+    section: str
+    device: torch.device
+    types: dict[str, tuple[torch.dtype, list[int]]] = dataclasses.field(default_factory=dict)
+    pieces: list[_core.Piece] = dataclasses.field(default_factory=list)
+    _taken: set[str] = dataclasses.field(default_factory=set)
+
+    def store(self, name: str, tensor: torch.Tensor) -> Node:
+        # The keys 1 and "1" give one name.
+        while name in self._taken:
+            name += "'"
+        self._taken.add(name)
+        self.pieces.append(_core.Piece(self.section, [name], tensor))
+        return {"tensor": name, "on_gpu": tensor.is_cuda}
+
+    def fetch(self, node: Node) -> torch.Tensor:
+        """A tensor that has its values once the pieces are read."""
+        dtype, shape = self.types[node["tensor"]]
+        tensor = torch.empty(shape, dtype=dtype, device=self.device if node["on_gpu"] else "cpu")
+        self.store(node["tensor"], tensor)
+        return tensor
 
 
 def encode(value: Any, name: str, store: Callable[[str, torch.Tensor], Node]) -> Any:

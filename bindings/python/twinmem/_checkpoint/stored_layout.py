@@ -14,6 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from twinmem._errors import InvalidArgumentError
+from twinmem._torch.internals import storage_key
 
 
 class _NoCopies(TorchFunctionMode):
@@ -113,10 +114,10 @@ def _views_by_name(
     stand_ins: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]
 ) -> dict[str, dict[str, torch.Tensor]]:
     """What saving makes of each tensor, if that is only renaming, cutting and transposing."""
-    sources = {tensor.untyped_storage()._cdata: name for name, tensor in stand_ins.items()}
+    sources = {storage_key(tensor): name for name, tensor in stand_ins.items()}
     views: dict[str, dict[str, torch.Tensor]] = {}
     for key, view in saved.items():
-        if (name := sources.get(view.untyped_storage()._cdata)) is not None:
+        if (name := sources.get(storage_key(view))) is not None:
             views.setdefault(name, {})[key] = view
     return {
         name: own

@@ -11,20 +11,20 @@ from torch.optim import Optimizer
 
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError
+from twinmem._optim.deferred import DeferredOptimizer, DeferredStep
 from twinmem._optim.stock_step import ManagedStep, is_managed_step
 
 
 class Step(Protocol):
-    """What ties one optimizer to a runtime, and is kept alive by that optimizer.
-
-    It may have a `flush` for updates that it put off.
-    """
+    """What ties one optimizer to a runtime, and is kept alive by that optimizer."""
 
     #: What the user gave in its place, if anything.
     wrapper: Optimizer | None
 
     @property
     def optimizer(self) -> Optimizer: ...
+
+    def flush(self) -> None: ...
 
     def remove(self) -> None: ...
 
@@ -52,10 +52,9 @@ class ManagedOptimizers:
     def add(self, given: Optimizer) -> None:
         self.let_go_of_dropped(keep_newest=False)
         optimizer = unwrapped(given)
-        attach = getattr(optimizer, "_twinmem_attach", None)
         step: Step = (
-            attach(self._core, self._after_step)
-            if attach
+            DeferredStep(self._core, optimizer, self._after_step)
+            if isinstance(optimizer, DeferredOptimizer)
             else ManagedStep(self._core, optimizer, self._after_step)
         )
         step.wrapper = None if given is optimizer else given
@@ -67,9 +66,9 @@ class ManagedOptimizers:
         self.steps.append(step)
         self.joined.append(weakref.ref(step))
         self._newest_has_stepped = False
-        # twinmem's Adam would join at its first step, which is too late for a checkpoint.
+        # One of twinmem's own would join at its first step, which is too late for a checkpoint.
         for inner in inside:
-            if hasattr(inner, "_twinmem_attach") and not self.has(inner):
+            if isinstance(inner, DeferredOptimizer) and not self.has(inner):
                 self.add(inner)
 
     def remove(self, step: Step) -> None:
@@ -93,8 +92,7 @@ class ManagedOptimizers:
     def flush(self, count: int | None = None) -> None:
         """Launches the updates that the first `count` optimizers, or all, have put off."""
         for step in self.steps[:count]:
-            if hasattr(step, "flush"):
-                step.flush()
+            step.flush()
 
     def begin_iteration(self) -> None:
         self._stepped.clear()
@@ -149,7 +147,11 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
         return optimizer
     # With a gradient scaler, Accelerate puts back the `step` that it found after every step.
     found = getattr(optimizer, "_optimizer_original_step_method", None)
-    if found is not None and not hasattr(inner, "_twinmem_attach") and not is_managed_step(found):
+    if (
+        found is not None
+        and not isinstance(inner, DeferredOptimizer)
+        and not is_managed_step(found)
+    ):
         raise InvalidArgumentError(
             "with fp16, the optimizer must be managed before accelerator.prepare() wraps it"
         )

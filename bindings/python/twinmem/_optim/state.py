@@ -1,4 +1,4 @@
-"""Shows the state of twinmem's Adam, which the core owns, as the dicts of a stock optimizer.
+"""Shows the state of twinmem's optimizers, which the core owns, as a stock optimizer's dicts.
 
 An alias of a moment makes its update run inside `step`. So the dicts hold aliases only from their
 first use after a step until the next step, which takes over whatever was assigned there.
@@ -8,17 +8,13 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from twinmem import _core
 
-#: The keys that the core keeps. Any other is the user's, and stays in the dicts.
-CORE_KEYS = frozenset(("step", "exp_avg", "exp_avg_sq", "remainder", "master"))
-
-_Tensors = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 _DICT_METHODS = """__contains__ __delitem__ __eq__ __getitem__ __ior__ __iter__ __len__ __ne__
     __or__ __repr__ __reversed__ __ror__ __setitem__ clear get items keys pop popitem setdefault
     update values"""
@@ -27,7 +23,7 @@ _DICT_METHODS = """__contains__ __delitem__ __eq__ __getitem__ __ior__ __iter__ 
 class _Entry(dict[Any, Any]):
     """The state of one weight."""
 
-    owner: weakref.ref[AdamState] | None = None
+    owner: weakref.ref[StateView] | None = None
 
     def copy(self) -> dict[Any, Any]:
         return dict(self.items())
@@ -38,7 +34,7 @@ class _Entry(dict[Any, Any]):
 
 
 class _Entries(defaultdict[Any, Any]):
-    owner: weakref.ref[AdamState] | None = None
+    owner: weakref.ref[StateView] | None = None
 
     def __missing__(self, key: object) -> dict[Any, Any]:
         owner = self.owner and self.owner()
@@ -73,11 +69,16 @@ def plain(value: Any) -> Any:
     return value.copy() if isinstance(value, _Entry) else value
 
 
-class AdamState:
-    def __init__(self, core: _core.Adam, weights: Callable[[], list[torch.Tensor]]) -> None:
+class StateView:
+    """The core keeps "step" and the parts of the rule. Any other key is the user's."""
+
+    def __init__(
+        self, core: _core.DeferredUpdates, weights: Callable[[], list[torch.Tensor]]
+    ) -> None:
         self._core = core
         self._weights = weakref.WeakMethod(weights)
-        self._shown: dict[torch.Tensor, _Tensors] | None = None
+        self._parts: dict[str, _core.StatePart] = {}
+        self._shown: dict[torch.Tensor, dict[str, torch.Tensor]] | None = None
         self._assigned: Any = None
         self._make_dicts()
 
@@ -85,6 +86,12 @@ class AdamState:
         self._dicts = _Entries(dict)
         self._dicts.owner = weakref.ref(self)
         self._entries: dict[torch.Tensor, _Entry] = {}
+
+    def learn(self, parts: Iterable[_core.StatePart]) -> None:
+        self._parts |= {part.key: part for part in parts}
+
+    def is_core_key(self, key: object) -> bool:
+        return key == "step" or key in self._parts
 
     def get(self) -> Any:
         self.show()
@@ -118,14 +125,19 @@ class AdamState:
             return
         found = {weight: self._core.state(weight) for weight in self._all_weights()}
         self._shown = {}
-        for weight, (step, exp_avg, exp_avg_sq, extra) in found.items():
-            if exp_avg is None:
-                continue
-            self._shown[weight] = (exp_avg, exp_avg_sq, extra)
-            count = torch.tensor(float(step), dtype=torch.float32, device="cpu")
-            self._dicts[weight].update(step=count, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
-            if extra is not None:
-                self._dicts[weight][_extra_key(weight)] = extra
+        for weight, (step, parts) in found.items():
+            if parts:
+                self._shown[weight] = dict(parts)
+                count = torch.tensor(float(step), dtype=torch.float32, device="cpu")
+                self._dicts[weight].update([("step", count), *parts])
+
+    def user_state(self) -> dict[Any, Any]:
+        """All that is not the core's. It makes no aliases."""
+        self.take_changes()
+        return {
+            key: dict(dict.items(value)) if isinstance(value, _Entry) else value
+            for key, value in dict.items(self._dicts)
+        }
 
     def take_changes(self) -> None:
         if self._shown is not None:
@@ -137,32 +149,31 @@ class AdamState:
     def _load(self, states: Mapping[Any, Any], shown_again: bool) -> None:
         states = {key: plain(value) for key, value in states.items()}
         shown = self._shown or {}
-        owners = {id(tensor): weight for weight, own in shown.items() for tensor in own}
-        loads: list[tuple[Any, ...]] = []
+        owners = {id(tensor): weight for weight, own in shown.items() for tensor in own.values()}
+        loads = []
         for weight in self._all_weights():
-            state = states.get(weight, {})
-            step = int(state.get("step", 0))
-            given: list[Any] = [
-                state.get(key) for key in ("exp_avg", "exp_avg_sq", _extra_key(weight))
-            ]
-            old = shown.get(weight, (None, None, None))
+            state, old = states.get(weight, {}), shown.get(weight, {})
+            given = {key: state[key] for key in self._parts if state.get(key) is not None}
+            kept = {key for key in old if given.get(key) is old[key]}
+            unfit = {k for k in old if list(old[k].shape) != self._parts[k].shape(weight.shape)}
             # State from before a weight was resized is an error only once it is needed.
-            unfit = old[0] is None or old[0].shape != weight.shape
-            if shown_again and unfit and list(map(id, given)) == list(map(id, old)):
+            if shown_again and (unfit or not old) and kept == old.keys() == given.keys():
                 continue
             # Whoever resizes a weight with its moments knows of no master.
-            if old[2] is not None and old[2].shape != weight.shape and given[2] is old[2]:
-                given[2] = None
+            for key in unfit & kept:
+                if not self._parts[key].is_moment:
+                    del given[key]
             # The core copies into the tensors that it has, which may be given to another weight.
-            for i, tensor in enumerate(given):
-                if tensor is not None and owners.get(id(tensor), weight) is not weight:
-                    given[i] = tensor.to("cpu", copy=True)
-            loads.append((weight, step, *given))
+            for key, tensor in given.items():
+                if owners.get(id(tensor), weight) is not weight:
+                    given[key] = tensor.to("cpu", copy=True)
+            loads.append((weight, int(state.get("step", 0)), list(given.items())))
         for load in loads:
             self._core.load_state(*load)
-        self._hide(states)
+        self.set_user_state(states)
 
-    def _hide(self, states: Mapping[Any, Any]) -> None:
+    def set_user_state(self, states: Mapping[Any, Any]) -> None:
+        """Keeps the user's keys of `states`, and forgets what was shown of the core's."""
         self._shown, self._assigned = {}, None
         self._entries = {
             weight: entry
@@ -175,10 +186,6 @@ class AdamState:
         for key, state in states.items():
             if not torch.is_tensor(key):
                 self._dicts[key] = state
-            elif own := {name: state[name] for name in state if name not in CORE_KEYS}:
+            elif own := {name: state[name] for name in state if not self.is_core_key(name)}:
                 self._dicts[key].update(own)
         self._shown = None
-
-
-def _extra_key(weight: torch.Tensor) -> str:
-    return "remainder" if weight.dtype == torch.bfloat16 else "master"

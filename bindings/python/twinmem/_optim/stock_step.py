@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +11,8 @@ from torch.optim import Optimizer
 
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError
+from twinmem._torch import internals
+from twinmem._torch.patches import patch_method
 
 Group = dict[str, Any]
 
@@ -51,14 +51,12 @@ class ManagedStep:
         self.wrapper: Optimizer | None = None
         self._core = core
         self._stepped = stepped
-        self._replaced = vars(optimizer).get("step")
+        replaced = vars(optimizer).get("step")
         self._whole_step: Callable[..., Any] = optimizer.step
-        self._bare_step = inspect.unwrap(
-            type(optimizer).step, stop=lambda step: not hasattr(step, "hooked")
-        )
+        self._bare_step = internals.step_without_hooks(optimizer)
         # A scheduler's wrapper only notes the call. Any other must see the step whole.
         stock = self._bare_step.__module__.startswith("torch.optim.") and (
-            self._replaced is None or hasattr(self._replaced, "_wrapped_by_lr_sched")
+            replaced is None or internals.is_scheduler_wrapper(replaced)
         )
         self._state_copies = (
             _STATE_COPIES.get(self._bare_step.__qualname__.split(".")[0]) if stock else None
@@ -66,28 +64,26 @@ class ManagedStep:
         self._check_room()
         self._take_all()
 
-        @functools.wraps(self._replaced or type(optimizer).step)
+        @functools.wraps(replaced or type(optimizer).step)
         def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
             return self._step(*args, **kwargs)
 
         vars(step)["_twinmem_step"] = True
         self._hooks = []
-        # A wrapper may never have called the constructor of its base class.
-        if hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks"):
+        if internals.takes_hooks(optimizer):
             self._hooks = [
                 optimizer.register_load_state_dict_pre_hook(self._load_to_host),
                 optimizer.register_load_state_dict_post_hook(lambda _: self._take_all()),
             ]
-        self._method = types.MethodType(step, optimizer)
-        vars(optimizer)["step"] = self._method
+        self._patch = patch_method(optimizer, "step", step)
+
+    def flush(self) -> None:
+        """A stock optimizer puts no update off."""
 
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        if vars(self.optimizer).get("step") is self._method:
-            del vars(self.optimizer)["step"]
-            if self._replaced is not None:
-                vars(self.optimizer)["step"] = self._replaced
+        self._patch.undo()
         self._place_scalars()
 
     def _load_to_host(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -223,8 +219,8 @@ class ManagedStep:
                 for group in self.optimizer.param_groups:
                     self._take_state(group["params"], is_new=True)
             else:
-                vars(self.optimizer)["_opt_called"] = True
-                with_hooks: Callable[..., Any] = Optimizer.profile_hook_step(self._step_in_batches)
-                result = with_hooks(self.optimizer, *args, **kwargs)
+                result = internals.step_with_hooks(
+                    self._step_in_batches, self.optimizer, *args, **kwargs
+                )
         self._stepped(self)
         return result

@@ -1,36 +1,22 @@
-"""`manage` and the runtime that it returns."""
+"""The runtime that `manage` returns."""
 
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from twinmem import _core
-from twinmem._checkpoint.filling import Filler, Initialiser
-from twinmem._checkpoint.saving import CheckpointMethods
-from twinmem._errors import InvalidArgumentError
+from twinmem._checkpoint.methods import CheckpointMethods
 from twinmem._optim.managed import ManagedOptimizers, check_optimizer, unwrapped
-from twinmem._placement import PolicyLike
+from twinmem._runtime.registry import open_runtimes
 from twinmem._runtime.swapping import SwapGuard
-from twinmem._runtime.units import Reminder, hook_units, structure_of, tensors_to_use
-from twinmem._traces import PathLike, TraceMethods
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
-    from twinmem._sharding.runtime import Sharding
-
-__all__ = ["Runtime", "manage"]
-
-Size = int | float | str
-
-_open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+from twinmem._runtime.tracing import TraceMethods
+from twinmem._runtime.units import Reminder, hook_units, structure_of
+from twinmem._tensors import tensors_to_use
 
 
 class Runtime(TraceMethods, CheckpointMethods):
@@ -43,8 +29,8 @@ class Runtime(TraceMethods, CheckpointMethods):
         self._structure = structure_of(model)
         self._optimizers = ManagedOptimizers(core, self.end_iteration)
         self._reminder = Reminder(model)
-        self._swap_guard: SwapGuard | None = SwapGuard(core, model)
-        _open_runtimes.add(self)
+        self._swap_guard = SwapGuard(core, model)
+        open_runtimes.add(self)
 
     def manage_optimizer(self, optimizer: Optimizer) -> None:
         """Manages the optimizer's state, and ends an iteration at its `step()`.
@@ -63,7 +49,8 @@ class Runtime(TraceMethods, CheckpointMethods):
         """Lets go of the other optimizers, for a caller that has replaced them."""
         for step in list(self._optimizers.steps):
             if step.optimizer is not unwrapped(optimizer):
-                self._flush("replacing an optimizer")
+                self._optimizers.flush()
+                self._core.quiesce("replacing an optimizer")
                 self._optimizers.remove(step)
 
     def end_iteration(self) -> None:
@@ -88,7 +75,7 @@ class Runtime(TraceMethods, CheckpointMethods):
             self._units.pop().remove()
         self._units = hook_units(self._core, self._model, self)
         self._structure = structure
-        self._swap_guard = SwapGuard(self._core, self._model)
+        self._swap_guard.follow(self._model)
 
     @contextlib.contextmanager
     def use(
@@ -100,7 +87,7 @@ class Runtime(TraceMethods, CheckpointMethods):
 
     def suspend(self) -> None:
         """Moves all model data that is not in use to the host. It comes back as it is needed."""
-        self._flush("suspend")
+        self._optimizers.flush()
         self._core.suspend()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -118,8 +105,8 @@ class Runtime(TraceMethods, CheckpointMethods):
             for tensor in (*self._model.parameters(), *self._model.buffers()):
                 if tensor.device == self.device:
                     tensor.data = tensor.data.to(managed.device)
-        _open_runtimes.discard(self)
-        self._swap_guard = None
+        open_runtimes.discard(self)
+        self._swap_guard.remove()
         self._reminder.cancel()
         while self._units:
             self._units.pop().remove()
@@ -177,89 +164,3 @@ class Runtime(TraceMethods, CheckpointMethods):
     def model_bytes(self, place: str = "device") -> int:
         """Model data that is now on the "device", or only on the "host"."""
         return self._core.model_bytes(place)
-
-
-def runtime_of(tensor: torch.Tensor) -> Runtime | None:
-    """The open runtime that manages a Parameter, if there is one."""
-    for runtime in _open_runtimes:
-        if any(weight is tensor for weight in runtime._model.parameters()):
-            return runtime
-    return None
-
-
-def manage(
-    model: nn.Module,
-    optimizer: Optimizer | None = None,
-    device: str | torch.device | _core.Device = "auto",
-    memory_limit: Size | None = None,
-    model_data_limit: Size | None = None,
-    host_limit: Size | None = None,
-    policy: PolicyLike = "auto",
-    process_group: ProcessGroup | None = None,
-    *,
-    sharding: Sharding | None = None,
-    weights: PathLike | None = None,
-    init: Initialiser | bool = False,
-) -> Runtime:
-    """Lets `model` train although its model data does not fit on the device.
-
-    The model changes in place: it keeps its class, its Parameter objects and its ties, and from now
-    on appears to be on `rt.device`. A limit is a text such as "22GiB", a number of bytes, or a
-    fraction in (0, 1]. If the call fails, the model is as it was.
-
-    Args:
-        model: On the CPU or already on the device.
-        optimizer: Any optimizer. One made later goes to `Runtime.manage_optimizer`.
-        device: "cuda", "cuda:1", "emulated", or "auto" for CUDA if there is a GPU.
-        memory_limit: The cap on PyTorch's allocator, activations included.
-        model_data_limit: The cap on weights, gradients, optimizer state and buffers on the device.
-        host_limit: The cap on pinned host memory.
-        policy: A policy's name, the path of a plug-in or of a Python file, or a policy object.
-        process_group: The ranks to shard over.
-        sharding: A `Sharding`, with options for that.
-        weights: A checkpoint, a safetensors file or a folder of them to stream the values from.
-        init: Gives values to tensors on the meta device that `weights` lacks: a function that takes
-            one module at a time, or True for the modules' own `reset_parameters`.
-    """
-    if not isinstance(model, nn.Module):
-        raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    if optimizer is not None:
-        check_optimizer(optimizer)
-    parameters, buffers = list(model.named_parameters()), list(model.named_buffers())
-    for name, tensor in parameters + buffers:
-        if nn.parameter.is_lazy(tensor):
-            raise InvalidArgumentError(f"{name} has no shape yet. Run the lazy module once first")
-    if process_group is not None:
-        if weights is not None or init:
-            raise InvalidArgumentError(
-                "weights= and init= do not work with process_group. Build the model on the CPU"
-            )
-        from twinmem._sharding.runtime import manage_sharded
-
-        return manage_sharded(
-            model,
-            optimizer,
-            process_group,
-            sharding=sharding,
-            device=device,
-            memory_limit=memory_limit,
-            model_data_limit=model_data_limit,
-            host_limit=host_limit,
-            policy=policy,
-        )
-    if sharding is not None:
-        raise InvalidArgumentError("sharding= needs a process_group")
-    filler = Filler(model, weights, init)
-    core = _core.Runtime(
-        parameters, buffers, device, memory_limit, model_data_limit, host_limit, policy
-    )
-    runtime = Runtime(core, model)
-    try:
-        if optimizer is not None:
-            runtime.manage_optimizer(optimizer)
-        filler.fill()
-    except BaseException:
-        runtime.close()
-        raise
-    core.mark_filled()
-    return runtime

@@ -7,7 +7,6 @@ and the attributes of the two objects.
 from __future__ import annotations
 
 import functools
-import os
 import weakref
 
 import torch
@@ -15,36 +14,29 @@ from torch import nn
 
 from twinmem import _core
 from twinmem._errors import StateError
-
-_guards: weakref.WeakSet[SwapGuard] = weakref.WeakSet()
-# A forked child cannot ask the core.
-os.register_at_fork(after_in_child=_guards.clear)
+from twinmem._torch.patches import SwapCheck
 
 
 class SwapGuard:
-    """Guards the tensors of one runtime for as long as it lives."""
+    """Guards the tensors of one runtime, until it is removed or dropped."""
 
     def __init__(self, core: _core.Runtime, model: nn.Module) -> None:
-        self.core = core
+        self._check = SwapCheck(functools.partial(_refuse_managed, core))
+        self.follow(model)
+
+    def follow(self, model: nn.Module) -> None:
         # A caller that imported the function before it was wrapped is stopped by these.
         self._references = [weakref.ref(weight) for weight in model.parameters()]
-        _guards.add(self)
-        _wrap_swap()
+
+    def remove(self) -> None:
+        self._references.clear()
+        self._check.remove()
 
 
-@functools.cache
-def _wrap_swap() -> None:
-    swap = torch.utils.swap_tensors
-
-    @functools.wraps(swap)
-    def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> None:
-        for guard in _guards:
-            if name := guard.core.taken_as(t1) or guard.core.taken_as(t2):
-                raise StateError(
-                    f"swap_tensors cannot replace {name} while twinmem manages it. Assign its "
-                    ".data, or close the runtime first. Modules swap their weights only after "
-                    "torch.__future__.set_swap_module_params_on_conversion(True)"
-                )
-        swap(t1, t2)
-
-    torch.utils.swap_tensors = swap_tensors
+def _refuse_managed(core: _core.Runtime, tensor: torch.Tensor) -> None:
+    if name := core.taken_as(tensor):
+        raise StateError(
+            f"swap_tensors cannot replace {name} while twinmem manages it. Assign its "
+            ".data, or close the runtime first. Modules swap their weights only after "
+            "torch.__future__.set_swap_module_params_on_conversion(True)"
+        )

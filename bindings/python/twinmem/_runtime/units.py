@@ -3,47 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from twinmem import _core
-from twinmem._errors import StateError
+from twinmem._tensors import tensors_in
+from twinmem._torch.internals import parameter_table, version_of
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    """The tensors in a nest of sequences, mappings and dataclasses."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (tuple, list)):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
-
-
-def tensors_to_use(given: torch.Tensor | nn.Module | Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors that an argument of `use` stands for."""
-    if isinstance(given, nn.Module):
-        given = given.parameters()
-    return list(tensors_in(given if isinstance(given, (torch.Tensor, dict)) else list(given)))
-
-
 def _keys(module: nn.Module) -> tuple[str, ...]:
     """A scripted module has no dict of Parameters, and runs nothing but PyTorch ops."""
-    return () if isinstance(module, torch.jit.ScriptModule) else tuple(module._parameters)
+    return () if isinstance(module, torch.jit.ScriptModule) else tuple(parameter_table(module))
 
 
-class _Hook:
+class Hook:
     """Is hidden from Dynamo, and does nothing in a copy of the model."""
 
     def __init__(
@@ -85,16 +65,15 @@ class Unit:
         owners = module.named_modules(prefix=name) if whole else [(name, module)]
         slots = [(prefix, owner, key) for prefix, owner in owners for key in _keys(owner)]
         # Parameters are looked up at each call, since an assignment can replace them.
-        self._slots = [(owner._parameters, key) for _, owner, key in slots]
+        self._slots = [(parameter_table(owner), key) for _, owner, key in slots]
         self._names = [f"{prefix}.{key}" if prefix else key for prefix, _, key in slots]
         self._pin_backward = type(module) is not nn.Embedding
-        self._on_gpu = core.device.torch_device.type == "cuda"
         self._calls = _Calls()
         settle = None if name else self._settle
         self._handles = [
-            module.register_forward_pre_hook(_Hook(self._enter, settle), prepend=True),
+            module.register_forward_pre_hook(Hook(self._enter, settle), prepend=True),
             # Recomputation for a checkpoint ends with an exception once it has what it needs.
-            module.register_forward_hook(_Hook(self._leave), always_call=True),
+            module.register_forward_hook(Hook(self._leave), always_call=True),
         ]
 
     def _settle(self) -> None:
@@ -105,11 +84,6 @@ class Unit:
     def _enter(self, _inputs: object) -> None:
         calls = self._calls.open
         calls.append(None)
-        if self._on_gpu and torch.cuda.is_current_stream_capturing():
-            raise StateError(
-                f"a CUDA graph cannot capture {next(iter(self._names), 'a managed model')}, whose "
-                "address changes when it moves. Run without graphs, or close the runtime first"
-            )
         found = [
             (owned.get(key), name)
             for (owned, key), name in zip(self._slots, self._names, strict=True)
@@ -143,10 +117,10 @@ class Reminder:
         self._versions: set[int] = set()
         self._handles = []
         if not isinstance(model, torch.jit.ScriptModule):
-            self._handles.append(model.register_forward_pre_hook(_Hook(self._check)))
+            self._handles.append(model.register_forward_pre_hook(Hook(self._check)))
 
     def _check(self, _inputs: object) -> None:
-        self._versions.update(w._version for w in self._weights if not w.is_inference())
+        self._versions.update(version_of(w) for w in self._weights if not w.is_inference())
         if len(self._versions) > 4:
             self.cancel()
             warnings.warn(

@@ -15,50 +15,33 @@ from torch.optim import Optimizer
 
 from twinmem import _core
 from twinmem._checkpoint.parts import Part
-from twinmem._core import RankStats, ShardedParam, ShardedTensor
+from twinmem._core import RankStats
 from twinmem._errors import InvalidArgumentError, StateError
 from twinmem._optim.managed import check_optimizer, unwrapped
-from twinmem._runtime.runtime import Runtime, Size
-from twinmem._runtime.units import _Hook, tensors_to_use
+from twinmem._runtime.runtime import Runtime
+from twinmem._runtime.units import Hook
+from twinmem._sharding.options import Sharding
 from twinmem._sharding.step import ShardedStep, check_elementwise
-from twinmem._traces import PathLike
-
-__all__ = ["RankStats", "ShardedParam", "ShardedRuntime", "ShardedTensor", "Sharding"]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Sharding:
-    """Options for `manage(..., process_group=...)`. All ranks must give the same `chunk_size`.
-
-    Attributes:
-        keep_gathered: Keep weights whole from their first use until the step, as ZeRO-2 does.
-        chunk_size: How much is gathered or reduced at once: a size, or a fraction of the weights.
-            By default, the size that wastes least.
-    """
-
-    keep_gathered: bool = False
-    chunk_size: Size | None = None
+from twinmem._tensors import tensors_to_use
+from twinmem._torch.internals import has_post_accumulate_hooks
 
 
 class ShardedRuntime(Runtime):
     """Holds this rank's share of the model data. Get one from `manage(..., process_group=...)`.
 
     All ranks must call what is marked as collective, `backward()` and `step()` in the same order.
+    `save` and `load` are collective too, and need a folder that all ranks see.
     """
 
-    def __init__(
-        self, sharded: _core.ShardedRuntime, model: nn.Module, group: dist.ProcessGroup
-    ) -> None:
+    def __init__(self, sharded: _core.ShardedRuntime, model: nn.Module) -> None:
         self._sharded = sharded
-        self._checkpoint_group = group
-        self._sum_over_ranks = sharded.sum_over_ranks
         # An optimizer keeps its own alive, so that one which was replaced can go.
         self._installed: list[weakref.ref[ShardedStep]] = []
         self._shapes: dict[torch.Tensor, tuple[int, ...]] = {
             weight: tuple(weight.shape) for weight in model.parameters()
         }
         super().__init__(sharded.local, model)
-        self._forward_hook = model.register_forward_hook(_Hook(self._end_forward))
+        self._forward_hook = model.register_forward_hook(Hook(self._end_forward))
 
     @property
     def _sharded_steps(self) -> list[ShardedStep]:
@@ -148,26 +131,13 @@ class ShardedRuntime(Runtime):
         self._sharded.barrier("copying the whole state dict")
         return whole
 
-    def save(self, folder: PathLike, extra: Any = None) -> None:
-        """Collective. Each rank writes its shares, into a folder that all of them see."""
-        self._sharded.barrier("saving a checkpoint")
-        with self._sharded.local_shares():
-            super().save(folder, extra)
-
-    def load(self, path: PathLike, optimizers: bool = True) -> Any:
-        """Collective. Each rank reads its shares of a checkpoint of any number of ranks."""
-        self._sharded.barrier("loading a checkpoint")
-        with self._sharded.local_shares():
-            return super().load(path, optimizers)
-
     def _checkpoint_parts(self) -> list[Part]:
-        parts = []
-        for part in super()._checkpoint_parts():
-            if (owned := self._sharded.share_range(part.owner)) is not None:
-                shape, span = self._shapes[part.owner], slice(0, owned[1] - owned[0])
-                part = dataclasses.replace(part, shape=shape, begin=owned[0], span=span)
-            parts.append(part)
-        return parts
+        return [
+            part
+            if self._sharded.share_range(part.owner) is None
+            else dataclasses.replace(part, shape=self._shapes[part.owner], sharded=True)
+            for part in super()._checkpoint_parts()
+        ]
 
     def rank_stats(self, totals: bool = False) -> RankStats:
         """This rank's figures for the last iteration, or with `totals` for all."""
@@ -230,7 +200,7 @@ class ShardedRuntime(Runtime):
 
 def _check_no_gradient_hooks(weights: list[tuple[str, nn.Parameter]]) -> None:
     for name, weight in weights:
-        if weight._post_accumulate_grad_hooks:
+        if has_post_accumulate_hooks(weight):
             raise StateError(
                 f"{name} has a post-accumulate-grad hook, which would never run: a sharded "
                 "gradient reaches .grad only once the ranks have reduced it. Remove the hook"
@@ -259,7 +229,7 @@ def manage_sharded(
     _check_no_gradient_hooks(weights)
     chosen = dataclasses.asdict(sharding or Sharding())
     sharded = _core.ShardedRuntime(weights, buffers, process_group, **options, **chosen)
-    runtime = ShardedRuntime(sharded, model, process_group)
+    runtime = ShardedRuntime(sharded, model)
     failure: BaseException | None = None
     try:
         if optimizer is not None:

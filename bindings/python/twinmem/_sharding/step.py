@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +12,8 @@ from torch.optim import Optimizer
 
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError
+from twinmem._optim.deferred import DeferredOptimizer
+from twinmem._torch.patches import Patch, patch_method
 
 State = dict[torch.Tensor, dict[str, Any]]
 
@@ -24,7 +25,9 @@ _ELEMENTWISE = frozenset(
 def check_elementwise(optimizer: Optimizer) -> None:
     """Refuses an optimizer that is not known to update each element on its own."""
     step = inspect.unwrap(type(optimizer).step)
-    stock = step.__module__.startswith(("torch.optim.", "twinmem."))
+    if step is inspect.unwrap(DeferredOptimizer.step):
+        return
+    stock = step.__module__.startswith("torch.optim.")
     name = type(optimizer).__name__
     if stock and step.__qualname__.split(".")[0] in _ELEMENTWISE:
         return
@@ -47,7 +50,7 @@ class ShardedStep:
     def __init__(self, sharded: _core.ShardedRuntime, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._sharded = sharded
-        self._wrapped: dict[str, tuple[object, object]] = {}
+        self._patches: list[Patch] = []
         self._removed = False
 
     def weights(self) -> Iterator[torch.Tensor]:
@@ -97,8 +100,8 @@ class ShardedStep:
 
     def replace_state(self, whole: State) -> None:
         self.optimizer.state.clear()
-        # twinmem's Adam copies into the tensors that it has, so those of the shares must go first.
-        if hasattr(self.optimizer, "flush"):
+        # The core copies into the tensors that it has, so those of the shares must go first.
+        if isinstance(self.optimizer, DeferredOptimizer):
             self.optimizer.flush()
         for weight, state in whole.items():
             self.optimizer.state[weight] = {
@@ -118,17 +121,12 @@ class ShardedStep:
         def method(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
             return inner(*args, **kwargs) if self._removed else around(inner, *args, **kwargs)
 
-        bound = types.MethodType(method, self.optimizer)
-        self._wrapped[name] = (bound, vars(self.optimizer).get(name))
-        vars(self.optimizer)[name] = bound
+        self._patches.append(patch_method(self.optimizer, name, method))
 
     def remove(self) -> None:
         self._removed = True
-        for name, (bound, replaced) in self._wrapped.items():
-            if vars(self.optimizer).get(name) is bound:
-                del vars(self.optimizer)[name]
-                if replaced is not None:
-                    vars(self.optimizer)[name] = replaced
+        while self._patches:
+            self._patches.pop().undo()
 
     @torch.compiler.disable
     def _step(

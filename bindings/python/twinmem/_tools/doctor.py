@@ -19,11 +19,10 @@ from torch import nn
 import twinmem
 from twinmem import _core
 from twinmem._core import Device, format_bytes
+from twinmem._tools.default_rule import default_rule
 
 _MIB = 1 << 20
 _WAYS = ("h2d", "d2h", "both")
-# What twinmem.optim.AdamW holds for a bf16 parameter, its gradient included.
-_BYTES_PER_PARAMETER = 14
 # A full link of PCIe 3, the oldest in use, carries about 12 GB/s.
 _SLOW_LINK = 10e9
 _SLOW_PINNING = 0.5e9
@@ -102,9 +101,11 @@ def _check_device(device: Device, asked: str) -> Finding:
 def _check_host_memory(device: Device | None) -> Finding:
     machine = _core.describe_machine()
     usable, total = machine["available_host_bytes"], machine["physical_host_bytes"]
+    # A bf16 weight, its gradient and its state.
+    parameter_bytes = 2 * torch.bfloat16.itemsize + default_rule().state_bytes(torch.bfloat16, 1)
     finding = Finding(
         f"{format_bytes(usable)} of {format_bytes(total)} usable: room to train "
-        f"{usable / _BYTES_PER_PARAMETER / 1e9:.1f} billion parameters more than the GPU holds",
+        f"{usable / parameter_bytes / 1e9:.1f} billion parameters more than the GPU holds",
         {"usable_bytes": usable, "total_bytes": total},
     )
     gpu_bytes = device.total_bytes if device and device.name != "emulated" else 0
@@ -154,7 +155,7 @@ def _check_link(link: dict[str, Any], emulated: bool) -> Finding:
 
 def _check_cpu() -> Finding:
     threads, cores = torch.get_num_threads(), _core.describe_machine()["usable_cores"]
-    rate, simd = _core.measure_cpu_update_rate(), _core.simd_level()
+    rate, simd = _core.measure_cpu_update_rate(default_rule()), _core.simd_level()
     finding = Finding(
         f"{rate / 1e9:.2f} billion parameters/s ({simd}, threads: {threads}, cores: {cores})",
         {"parameters_per_second": rate, "simd": simd, "threads": threads, "cores": cores},

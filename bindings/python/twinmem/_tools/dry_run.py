@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from twinmem._runtime.units import tensors_in
+from twinmem._tensors import tensors_in
+from twinmem._torch.internals import TorchDispatchMode, storage_key
 
 _aten = torch.ops.aten
 _LAUNCH_SECONDS = 8e-6
@@ -49,10 +49,6 @@ class Stretch:
     seconds: float = 0
     start_bytes: int = 0
     peak_bytes: int = 0
-
-
-def _key(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def _distinct_bytes(tensor: torch.Tensor) -> int:
@@ -91,8 +87,10 @@ class DryRun(TorchDispatchMode):
         self._gpu = gpu
         self._unit: list[str] = []
         weights = dict(model.named_parameters())
-        self._unit_of = {_key(weights[name]): unit for unit in _units(model) for name in unit}
-        self._model_data = {*self._unit_of, *map(_key, model.buffers())}
+        self._unit_of = {
+            storage_key(weights[name]): unit for unit in _units(model) for name in unit
+        }
+        self._model_data = {*self._unit_of, *map(storage_key, model.buffers())}
         self._live: dict[int, weakref.finalize[Any, Any]] = {}
         self._live_bytes = 0
         self._known: dict[object, tuple[Any, Any, torch.dtype, float]] = {}
@@ -121,8 +119,8 @@ class DryRun(TorchDispatchMode):
     def _arrival_of(self, name: str) -> Callable[[torch.Tensor], None]:
         def arrived(weight: torch.Tensor) -> None:
             # From here on the gradient is model data.
-            if weight.grad is not None and _key(weight.grad) in self._live:
-                self._live[_key(weight.grad)]()
+            if weight.grad is not None and storage_key(weight.grad) in self._live:
+                self._live[storage_key(weight.grad)]()
             weight.grad = None
             self._begin([], name)
 
@@ -133,7 +131,7 @@ class DryRun(TorchDispatchMode):
         self._live_bytes -= size
 
     def _count(self, tensor: torch.Tensor) -> None:
-        storage, key = tensor.untyped_storage(), _key(tensor)
+        storage, key = tensor.untyped_storage(), storage_key(tensor)
         if tensor.is_meta and key not in self._live and key not in self._model_data:
             self._live[key] = weakref.finalize(storage, self._forget, key, storage.nbytes())
             self._live_bytes += storage.nbytes()
@@ -167,7 +165,7 @@ class DryRun(TorchDispatchMode):
         if (
             isinstance(result, torch.Tensor)
             and result.is_meta
-            and _key(result) not in map(_key, tensors_in([args, kwargs]))
+            and storage_key(result) not in map(storage_key, tensors_in([args, kwargs]))
         ):
             self._known[call] = result.shape, result.stride(), result.dtype, seconds
         return result, seconds
@@ -179,7 +177,7 @@ class DryRun(TorchDispatchMode):
             # A branch on a value takes the side of zero.
             return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
         for tensor in tensors_in(args):
-            unit = self._unit_of.get(_key(tensor), self._unit)
+            unit = self._unit_of.get(storage_key(tensor), self._unit)
             if unit is not self._unit:
                 self._unit = unit
                 self._begin(unit)

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 
 from twinmem import _core
 from twinmem._core import TracedOp, TrainingPhase
 from twinmem._errors import InvalidArgumentError
+from twinmem._torch.internals import buffer_table, tree_map
 
 __all__ = ["OpHook", "ParameterTracer", "TracedOp", "TrainingPhase"]
 
@@ -36,7 +36,7 @@ class _PythonState:
     """What a forward can change where the core cannot see it."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._buffers = [(module, dict(module._buffers)) for module in model.modules()]
+        self._buffers = [(module, dict(buffer_table(module))) for module in model.modules()]
         numpy = sys.modules.get("numpy")
         self._generators = [(random.setstate, random.getstate())]
         if numpy is not None:
@@ -44,11 +44,11 @@ class _PythonState:
 
     def restore(self) -> None:
         for module, buffers in self._buffers:
-            # A scripted module's table can only be read and assigned to.
-            for added in set(module._buffers.keys()) - buffers.keys():
-                del module._buffers[added]
+            table = buffer_table(module)
+            for added in set(table.keys()) - buffers.keys():
+                del table[added]
             for name, buffer in buffers.items():
-                module._buffers[name] = buffer
+                table[name] = buffer
         for set_state, state in self._generators:
             set_state(state)
 

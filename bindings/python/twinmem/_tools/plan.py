@@ -12,6 +12,7 @@ from twinmem import _core
 from twinmem._core import Trace, format_bytes
 from twinmem._errors import InvalidArgumentError
 from twinmem._report.diagnosis import format_seconds, homes_text
+from twinmem._tools.default_rule import default_rule
 from twinmem._tools.dry_run import Gpu
 from twinmem._tools.hub_models import dry_run, load_config
 from twinmem._tools.planned_step import Workload, least_limit, predict, tune
@@ -192,6 +193,7 @@ def plan(
         gpu,
         bytes_per_second,
         cpu_elements_per_second,
+        default_rule(),
     )
     least = least_limit(work)
     # Where the device is too small, the host's need is given for the least device that would do.

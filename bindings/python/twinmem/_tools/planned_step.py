@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import itertools
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from twinmem import _core
 from twinmem._core import Trace, TraceBuilder
 from twinmem._report.diagnosis import COMPUTE, NOTABLE, TO_DEVICE, bottleneck, homes
 from twinmem._tools.dry_run import Gpu, Stretch
 from twinmem._traces import replay
 
-# The part of the limit that a runtime leaves for fragmentation at first, and its least size.
-_SLACK_SHARE = 0.04
-_LEAST_SLACK_BYTES = 24 << 20
 # The workspaces of cuBLAS, for the launching thread and for autograd's.
 _WORKSPACE_BYTES = 64 << 20
-# State that does not fit beside its weight passes through the device in slices this long.
-_SLICE_ELEMENTS = 12 << 20
-# As the optimizer tunes the CPU's share: the stall that starts it, its stride, the gain it needs.
-_LEAST_STALL = 0.03
-_STRIDE = 1.35
-_LEAST_GAIN = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +29,7 @@ class Workload:
     gpu: Gpu
     link_bytes_per_second: float
     cpu_elements_per_second: float
+    rule: _core.UpdateRule
 
     def trained(self) -> list[str]:
         """The weights that get a gradient, in the order of their first use."""
@@ -55,16 +48,12 @@ class Step:
     update_seconds: float
 
 
-def _state_of(weight: torch.Tensor) -> dict[str, int]:
-    """The bytes an element of what the optimizer keeps."""
-    moments = {"exp_avg": 4, "exp_avg_sq": 4}
-    return moments | {"remainder": 2} if weight.element_size() == 2 else moments
-
-
 class _Iteration:
     """Each weight is updated just before its first use. The CPU takes those needed last."""
 
-    def __init__(self, work: Workload, passes: int, room_bytes: int, cpu_share: float) -> None:
+    def __init__(
+        self, work: Workload, passes: int, room_bytes: int, cpu_share: float, tuned: bool
+    ) -> None:
         self.builder = TraceBuilder(work.link_bytes_per_second, work.fixed_bytes)
         # For each period: the model data that exists, and the device memory that it must have.
         self.existing_bytes: list[int] = []
@@ -81,14 +70,10 @@ class _Iteration:
         self._pending = set(trained)
         self._total_bytes = work.fixed_bytes + sum(self._sizes)
         self._total_bytes += sum(
-            sum(_state_of(weights[name]).values()) * weights[name].numel() for name in trained
+            work.rule.state_bytes(weights[name].dtype, weights[name].numel()) for name in trained
         )
-
-        self.on_cpu: set[str] = set()
-        left = cpu_share * sum(weights[name].numel() for name in trained)
-        while trained and weights[trained[-1]].numel() / 2 <= left:
-            left -= weights[trained[-1]].numel()
-            self.on_cpu.add(trained.pop())
+        elements = [weights[name].numel() for name in trained]
+        self.on_cpu = {trained[i] for i in _core.choose_for_cpu(elements, cpu_share, tuned)}
 
         starts = [index for index, stretch in enumerate(work.stretches) if stretch.unit]
         for number in range(passes):
@@ -110,24 +95,24 @@ class _Iteration:
 
     def _update(self, name: str, other_bytes: int) -> None:
         weight, gradient = self._work.weights[name], self._gradients[name]
-        parts = _state_of(weight)
-        width = 2 * weight.element_size() + sum(parts.values())
+        rule, elements = self._work.rule, weight.numel()
+        needed = 2 * weight.nbytes + rule.state_bytes(weight.dtype, elements)
         room = self._room_bytes - other_bytes - _WORKSPACE_BYTES - self._work.fixed_bytes
-        whole = name in self.on_cpu or width * weight.numel() <= room
-        for start in range(0, weight.numel(), weight.numel() if whole else _SLICE_ELEMENTS):
-            count = weight.numel() if whole else min(_SLICE_ELEMENTS, weight.numel() - start)
-            suffix = "" if count == weight.numel() else f"[{start}:]"
+        # State that does not fit beside its weight passes through the device in slices.
+        stride = elements if name in self.on_cpu or needed <= room else _core.STAGED_ELEMENTS
+        for start in range(0, elements, stride):
+            count = min(stride, elements - start)
+            suffix = "" if count == elements else f"[{start}:]"
             state = [
-                self._add(f"{name}.{key}{suffix}", size * count, "optimizer_state")
-                for key, size in parts.items()
+                self._add(f"{name}.{part.key}{suffix}", part.bytes(count), "optimizer_state")
+                for part in rule.parts(weight.dtype)
             ]
             if name not in self.on_cpu:
                 # The kernel reads all and writes all but the gradient.
-                seconds = (
-                    (2 * width - weight.element_size())
-                    * count
-                    / self._work.gpu.memory_bytes_per_second
+                traffic = 3 * weight.element_size() * count + 2 * rule.state_bytes(
+                    weight.dtype, count
                 )
+                seconds = traffic / self._work.gpu.memory_bytes_per_second
                 self._period(
                     [], seconds, other_bytes, read=[gradient], write=[self._ids[name], *state]
                 )
@@ -157,14 +142,16 @@ class _Iteration:
 
 def least_limit(work: Workload) -> int:
     """The least memory limit under which each unit's weights fit beside the activations."""
-    room = max(_Iteration(work, 1, 0, 0).needed_bytes)
-    return max(math.ceil(room / (1 - _SLACK_SHARE)), room + _LEAST_SLACK_BYTES)
+    room = max(_Iteration(work, 1, 0, 0, False).needed_bytes)
+    limits = range(room, 2 * room)
+    first = bisect.bisect_left(limits, room, key=lambda each: each - _core.first_slack_bytes(each))
+    return limits[first]
 
 
-def predict(work: Workload, limit: int, cpu_share: float) -> Step:
+def predict(work: Workload, limit: int, cpu_share: float, tuned: bool = False) -> Step:
     """Replay sees the device alone. The CPU's updates and their copies are added to that."""
-    slack = max(int(_SLACK_SHARE * limit), _LEAST_SLACK_BYTES)
-    iteration = _Iteration(work, work.passes, limit - slack, cpu_share)
+    slack = _core.first_slack_bytes(limit)
+    iteration = _Iteration(work, work.passes, limit - slack, cpu_share, tuned)
     trace: Trace = iteration.builder.build(limit, slack)
     result = replay(trace, timeline=True)
     assert result.timeline is not None
@@ -210,19 +197,20 @@ def predict(work: Workload, limit: int, cpu_share: float) -> Step:
 
 def tune(work: Workload, limit: int, without_cpu: Step) -> Step:
     """The step at the CPU share that the optimizer would settle on."""
-    stall, seconds = (without_cpu.figures[name] for name in ("stall_seconds", "step_seconds"))
     weights = [work.weights[name] for name in work.trained()]
-    if stall < _LEAST_STALL * seconds or not weights:
+    if not weights:
         return without_cpu
-    saved_bytes = sum(
-        (sum(_state_of(each).values()) - each.element_size()) * each.numel() for each in weights
-    )
-    link_seconds = saved_bytes / work.link_bytes_per_second
-    cpu_seconds = sum(each.numel() for each in weights) / work.cpu_elements_per_second
-    guess = min(stall / link_seconds, without_cpu.update_seconds / (cpu_seconds + link_seconds))
-    best = without_cpu
-    for share in (guess, guess * _STRIDE, guess / _STRIDE):
-        step = predict(work, limit, min(share, 1))
-        if step.figures["step_seconds"] < (1 - _LEAST_GAIN) * best.figures["step_seconds"]:
-            best = step
-    return best
+    saved_bytes = sum(work.rule.link_bytes_saved(each.dtype, each.numel()) for each in weights)
+    search, steps = _core.CpuShareSearch(), {0.0: without_cpu}
+    while not search.finished:
+        if search.share not in steps:
+            steps[search.share] = predict(work, limit, search.share, tuned=True)
+        step = steps[search.share]
+        search.record(
+            step_seconds=step.figures["step_seconds"],
+            update_seconds=step.update_seconds,
+            stall_seconds=step.figures["stall_seconds"],
+            link_seconds=saved_bytes / work.link_bytes_per_second,
+            busy_cpu_seconds=sum(each.numel() for each in weights) / work.cpu_elements_per_second,
+        )
+    return steps[search.share]

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from twinmem._errors import InvalidArgumentError
-from twinmem._runtime.runtime import Runtime, manage, runtime_of
+from twinmem._manage import manage
+from twinmem._runtime.registry import runtime_of
+from twinmem._runtime.runtime import Runtime
 
 T = TypeVar("T")
 
@@ -28,7 +30,7 @@ def managed_trainer(trainer_class: type[T], **options: Any) -> type[T]:
                 "your own loop with manage(..., process_group=...)"
             )
         runtime = next(filter(None, map(runtime_of, model.parameters())), None)
-        if runtime is None:
+        if not isinstance(runtime, Runtime):
             if trainer.twinmem is not None:
                 trainer.twinmem.close()
             device = trainer.args.device

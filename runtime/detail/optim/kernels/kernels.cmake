@@ -3,7 +3,8 @@ set(flags -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(NOT TWINMEM_SANITIZE)
   list(APPEND flags -O3)
 endif()
-set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/cpu_kernels.cpp PROPERTIES COMPILE_OPTIONS "${flags}"
+file(GLOB cpu_kernels CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*_cpu.cpp)
+set_source_files_properties(${cpu_kernels} PROPERTIES COMPILE_OPTIONS "${flags}"
                             SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(CUDAToolkit_FOUND)
@@ -20,7 +21,9 @@ if(CUDAToolkit_FOUND)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
   enable_language(CUDA)
-  add_library(twinmem_cuda STATIC ${CMAKE_CURRENT_LIST_DIR}/cuda_launches.cu)
+  file(GLOB cuda_kernels CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cu)
+  add_library(twinmem_cuda STATIC ${cuda_kernels})
+  target_compile_definitions(twinmem_torch PRIVATE TWINMEM_WITH_CUDA)
   set_target_properties(twinmem_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                                                 COMPILE_OPTIONS --fmad=false)
   target_include_directories(twinmem_cuda PRIVATE ${TWINMEM_INCLUDE})

@@ -1,0 +1,285 @@
+"""The base class of twinmem's own optimizers, whose updates the core puts off and places."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from twinmem import _core
+from twinmem._errors import InvalidArgumentError
+from twinmem._optim.state import StateView, plain
+from twinmem._runtime.registry import runtime_of
+from twinmem._torch import internals
+
+Group = dict[str, Any]
+_State = defaultdict[torch.Tensor, Any]
+_WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class StepOptions(NamedTuple):
+    """What holds for a whole step, whatever the rule. The core checks the ranges."""
+
+    max_grad_norm: float | None
+    loss_scale: float
+    #: Zero for a scale that stays.
+    loss_scale_growth_interval: int
+    accumulate_in_fp32: bool
+    #: None to tune it.
+    cpu_share: float | None
+    seed: int
+
+
+def step_options(
+    max_grad_norm: float | None,
+    loss_scale: float | Literal["dynamic"],
+    loss_scale_growth_interval: int,
+    accumulate_in_fp32: bool,
+    cpu_share: float | Literal["auto"],
+    seed: int,
+) -> StepOptions:
+    """The options from the arguments of an optimizer's constructor."""
+    for name, value, word in (
+        ("loss_scale", loss_scale, "dynamic"),
+        ("cpu_share", cpu_share, "auto"),
+    ):
+        if not isinstance(value, (int, float)) and value != word:
+            raise InvalidArgumentError(f'{name} is a number or "{word}", not {value!r}')
+    return StepOptions(
+        max_grad_norm,
+        65536.0 if loss_scale == "dynamic" else loss_scale,
+        loss_scale_growth_interval if loss_scale == "dynamic" else 0,
+        accumulate_in_fp32,
+        None if cpu_share == "auto" else cpu_share,
+        seed % 2**32,
+    )
+
+
+class DeferredOptimizer(internals.ScaleAwareOptimizer):
+    """All of an optimizer but its rule, which a subclass gives in `_rule`."""
+
+    def __init__(self, params: ParamsT, defaults: Group, options: StepOptions) -> None:
+        self._step_options = options
+        super().__init__(params, defaults)
+        self._start()
+
+    @abc.abstractmethod
+    def _rule(self, group: Group) -> _core.UpdateRule:
+        """The rule with the settings that `group` has now. It raises for one that is not valid."""
+
+    def _loaded_group(self, group: Group) -> Group:
+        """What becomes of a group that was loaded from a state dict."""
+        return group
+
+    def _start(self) -> None:
+        self._core = _core.DeferredUpdates(*self._step_options)
+        self._attached: list[DeferredStep] = []
+        self._state = StateView(self._core, self._weights)
+        self._take_in(self.param_groups)
+        self._find_runtime()
+
+    def _with_rules(self, groups: list[Group]) -> list[tuple[list[torch.Tensor], _core.UpdateRule]]:
+        return [(group["params"], self._rule(group)) for group in groups]
+
+    def _take_in(self, groups: list[Group]) -> None:
+        with_rules = self._with_rules(groups)
+        self._core.add(with_rules)
+        for _, rule in with_rules:
+            self._state.learn(part for dtype in _WEIGHT_TYPES for part in rule.parts(dtype))
+
+    def _weights(self) -> list[torch.Tensor]:
+        """All weights. The core learns of any that were put straight into `param_groups`."""
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        if not all(map(self._core.has, weights)):
+            self._take_in(self.param_groups)
+        return weights
+
+    def _find_runtime(self) -> None:
+        first = next((weight for group in self.param_groups for weight in group["params"]), None)
+        runtime = None if first is None else runtime_of(first)
+        if runtime is not None:
+            runtime.manage_optimizer(self)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if hasattr(self, "_core"):
+            try:
+                self._take_in(self.param_groups[-1:])
+            except InvalidArgumentError:
+                self.param_groups.pop()
+                raise
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        wrapper = vars(self).get("step")
+        self._find_runtime()
+        if vars(self).get("step") is not wrapper:
+            # A sharded runtime has just wrapped this method, to show it the weights' shares.
+            self.step()
+            return loss
+        self._state.take_changes()
+        self._core.step(self._with_rules(self.param_groups), self._scale_of_gradients())
+        for attached in self._attached:
+            attached.stepped(attached)
+        return loss
+
+    def flush(self) -> None:
+        """Launches all queued updates. It is for timing a run's end, and for raw reads."""
+        self._state.take_changes()
+        self._core.flush()
+
+    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        """`loss` times the loss scale, to call `backward` on."""
+        return self._core.scale_loss(loss)
+
+    @property
+    def last_grad_norm(self) -> torch.Tensor | None:
+        """The last step's norm before clipping. Reading it waits for backward and for no update."""
+        return self._core.last_grad_norm
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._progress()["loss_scale"])
+
+    @property
+    def skipped_steps(self) -> int:
+        return int(self._progress()["skipped_steps"])
+
+    @property
+    def cpu_share(self) -> float:
+        """The share of the elements that the CPU updates now."""
+        return self._core.cpu_share
+
+    def master_weight(self, weight: torch.Tensor) -> torch.Tensor:
+        """A copy of `weight` with all the fp32 precision that the optimizer keeps for it."""
+        parts = dict(self._core.state(weight)[1])
+        extra = parts.get("master" if weight.dtype == torch.float16 else "remainder")
+        wide = weight.detach().to(torch.float32, copy=True)
+        if extra is None:
+            return wide
+        if weight.dtype == torch.float16:
+            extra = extra.clone()
+            return torch.where(extra.half() == wide, extra, wide)
+        joined = (wide.view(torch.int32) + extra).view(torch.float32)
+        # As in the update: an unseen write can leave a negative remainder beside a zero.
+        return torch.where(joined.signbit() == wide.signbit(), joined, wide)
+
+    @property
+    def state(self) -> _State:
+        state: _State = self._state.get()
+        return state
+
+    @state.setter
+    def state(self, state: _State) -> None:
+        # The base class assigns an empty one before there is a core.
+        if hasattr(self, "_state"):
+            self._state.assign(state)
+
+    def _progress(self) -> dict[str, Any]:
+        """The format's version, the loss scale and its counts."""
+        return dict(json.loads(self._core.progress_json()))
+
+    def _load_progress(self, progress: Mapping[str, Any]) -> None:
+        # `default` takes numbers that a launcher has turned into tensors.
+        self._core.load_progress_json(json.dumps(dict(progress), default=float))
+
+    def state_dict(self) -> dict[str, Any]:
+        self._state.take_changes()
+        saved = super().state_dict()
+        if "state" in saved:
+            saved["state"] = {key: plain(value) for key, value in saved["state"].items()}
+        return saved | {"twinmem": self._progress()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes a state dict of this class or of its stock twin. Load the model's weights first."""
+        saved = dict(state_dict)
+        for hook in internals.load_pre_hooks(self):
+            saved = hook(self, saved) or saved
+        groups = saved["param_groups"]
+        sizes = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise InvalidArgumentError(
+                f"the state dict has groups of {sizes[0]} parameters, not {sizes[1]}"
+            )
+        merged = [
+            self._loaded_group(own | copy.deepcopy(group) | {"params": own["params"]})
+            for own, group in zip(self.param_groups, groups, strict=True)
+        ]
+        state = dict(saved["state"])
+        for group, (weights, rule) in zip(groups, self._with_rules(merged), strict=True):
+            for key, weight in zip(group["params"], weights, strict=True):
+                state.pop(key, None)
+                state[weight] = self._checked_state(saved["state"].get(key, {}), key, weight, rule)
+        if "twinmem" in saved:
+            self._load_progress(saved["twinmem"])
+        self._state.replace(state)
+        self.param_groups = merged
+        for post_hook in internals.load_post_hooks(self):
+            post_hook(self)
+
+    def _checked_state(
+        self, saved: Mapping[str, Any], key: object, weight: torch.Tensor, rule: _core.UpdateRule
+    ) -> dict[str, Any]:
+        """One weight's saved state, with the user's own tensors copied to where the weight is."""
+        for part in rule.parts(weight.dtype) if any(map(self._state.is_core_key, saved)) else ():
+            shape = part.shape(weight.shape)
+            if part.is_moment and getattr(saved.get(part.key), "shape", None) != tuple(shape):
+                raise InvalidArgumentError(
+                    f"the state dict has no {part.key} of the shape {shape} for parameter {key}"
+                )
+        return {
+            name: value.to(weight.device, copy=True)
+            if torch.is_tensor(value) and not self._state.is_core_key(name)
+            else value
+            for name, value in saved.items()
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"_step_options": tuple(self._step_options), "extra": self._progress()}
+        return super().__getstate__() | own
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        super().__setstate__(
+            {key: value for key, value in pickled.items() if key not in ("state", "extra")}
+        )
+        self._step_options = StepOptions(*self._step_options)
+        # Wrappers also call this on an optimizer that is in use, with some of the keys.
+        if not hasattr(self, "_core"):
+            self._start()
+        if "extra" in pickled:
+            self._load_progress(pickled["extra"])
+        if "state" in pickled:
+            self._state.replace(pickled["state"])
+
+
+class DeferredStep:
+    """Ties one of twinmem's optimizers to one runtime, until `remove`."""
+
+    def __init__(
+        self,
+        core: _core.Runtime,
+        optimizer: DeferredOptimizer,
+        stepped: Callable[[DeferredStep], None],
+    ) -> None:
+        self.optimizer = optimizer
+        self.wrapper: Optimizer | None = None
+        self.stepped = stepped
+        optimizer._core.attach(core)
+        optimizer._attached.append(self)
+
+    def flush(self) -> None:
+        self.optimizer.flush()
+
+    def remove(self) -> None:
+        self.optimizer._attached.remove(self)

@@ -1,0 +1,1 @@
+"""All that twinmem's Python uses of PyTorch's private names, and all that it patches."""

@@ -1,0 +1,84 @@
+#include <algorithm>
+
+#include <twinmem/runtime/detail/optim/cpu_share.h>
+#include <twinmem/runtime/detail/optim/executors.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
+
+namespace twinmem::detail {
+namespace {
+
+/// How far ahead of their use the CPU's weights start back to the device. Each such copy waits for
+/// the CPU, and every later copy waits behind it, so it must not start too early.
+constexpr std::int64_t kReloadAheadBytes = std::int64_t{192} << 20;
+
+std::int64_t weight_bytes(const Slot& slot) {
+  return static_cast<std::int64_t>(slot.values().nbytes());
+}
+
+}  // namespace
+
+std::vector<Slot*> CpuShare::choose(Engine& engine, const std::vector<Slot*>& pending) {
+  std::vector<Slot*> able;
+  std::vector<std::int64_t> sizes;
+  CpuWorkload workload;
+  for (Slot* slot : pending) {
+    if (!slot->rule()->runs_on_cpu()) continue;
+    able.push_back(slot);
+    sizes.push_back(slot->values().numel());
+    workload.rule = slot->rule().get();
+    workload.elements += sizes.back();
+    workload.link_bytes +=
+        link_bytes_saved(*slot->rule(), slot->values().scalar_type(), sizes.back());
+  }
+  std::vector<Slot*> chosen;
+  for (const std::size_t index : choose_for_cpu(sizes, share(), !fixed_)) {
+    chosen.push_back(able[index]);
+  }
+  if (!fixed_ && !able.empty()) tuner_.after_step(engine, workload);
+  return chosen;
+}
+
+void CpuShare::start(Engine& engine, const std::vector<Slot*>& chosen, const StepControl& control,
+                     std::uint32_t seed) {
+  if (chosen.empty()) return;
+  try {
+    decided_ = engine.copy_to_host(control.decided());
+    for (Slot* slot : chosen) {
+      update_on_cpu(*slot, *decided_, seed);
+      to_reload_.push_back(slot);
+      engine.postpone_prefetch(locate(slot->values()).id);
+    }
+  } catch (const HostMemoryError& error) {
+    log(LogLevel::Info, "some updates stay on the device: ", error.what());
+  }
+}
+
+void CpuShare::await(Engine& engine, const Slot& slot) {
+  bool started = std::ranges::find(to_reload_, &slot) == to_reload_.end();
+  while (!to_reload_.empty() &&
+         (!started || reloading_bytes_ < weight_bytes(slot) + kReloadAheadBytes)) {
+    const Slot& next = *to_reload_.front();
+    to_reload_.pop_front();
+    started = started || &next == &slot;
+    reloading_bytes_ += weight_bytes(next);
+    if (const Managed found = locate(next.values())) found.engine->reload(found.id);
+  }
+  reloading_bytes_ -= weight_bytes(slot);
+  engine.wait(*slot.pending->on_cpu);
+}
+
+void CpuShare::finish_step() {
+  to_reload_.clear();
+  reloading_bytes_ = 0;
+  decided_.reset();
+  tuner_.after_updates();
+}
+
+void CpuShare::forget_engine(bool in_use) {
+  to_reload_.clear();
+  reloading_bytes_ = 0;
+  if (!in_use) decided_.reset();
+  tuner_ = {};
+}
+
+}  // namespace twinmem::detail
