@@ -26,7 +26,8 @@ PYTHON = {
 
 
 def includes(path):
-    return [Path(name) for name in re.findall(r"#include <twinmem/(.+)>", CPP[path])]
+    names = re.findall(r"#include <twinmem/(.+)>", CPP[path])
+    return [Path("bindings", name) if name.startswith("c/") else Path(name) for name in names]
 
 
 def test_each_folder_depends_only_on_those_above_it():
