@@ -44,6 +44,9 @@ find_package(Threads REQUIRED)
 find_package(OpenMP)
 if(TWINMEM_CUDA AND TARGET twinmem::c10_cuda)
   find_package(CUDAToolkit)
+  if(CUDAToolkit_FOUND)
+    include(bindings/cmake/CheckToolkit.cmake)
+  endif()
 endif()
 
 # Headers sit beside their sources. These links give them their installed names, <twinmem/...>.

@@ -20,7 +20,7 @@ configure_check = CC=clang-$(LLVM) CXX=clang++-$(LLVM) cmake -S . -B build/$(1) 
 	-DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON
 ctest := OMP_NUM_THREADS=1 ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 
-.PHONY: help setup tools package demo test stubs wheel format lint tidy asan tsan clean
+.PHONY: help setup tools package demo test fuzz stubs wheel format lint tidy asan tsan clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -46,6 +46,12 @@ test: package ## Run the C++ and the Python tests
 	cmake --build build/release
 	$(ctest) build/release
 	OMP_NUM_THREADS=1 $(python) -m pytest -n $(JOBS) --dist worksteal --durations 10
+
+PROGRAMS ?= 5000
+SEED ?= 1
+fuzz: package ## Compare PROGRAMS random training programs from SEED with plain PyTorch
+	TWINMEM_FUZZ_PROGRAMS=$(PROGRAMS) TWINMEM_FUZZ_SEED=$(SEED) TWINMEM_FUZZ_SHARDS=$(JOBS) \
+		OMP_NUM_THREADS=1 $(python) -m pytest -n $(JOBS) tests/python/trust/test_fuzz.py
 
 stubs: package ## Write the type stubs of the extension module anew
 	$(python) .ci/make_stubs.py

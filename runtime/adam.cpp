@@ -86,11 +86,13 @@ AdamState Adam::state(const at::Tensor& weight) {
 
 void Adam::load_state(const at::Tensor& weight, const AdamState& state) {
   core().add({{{weight}, detail::make_adam_rule({}, moments_dtype_)}});
-  core().load_state(weight, {state.step,
-                             {{"exp_avg", state.exp_avg},
-                              {"exp_avg_sq", state.exp_avg_sq},
-                              {"remainder", state.extra},
-                              {"master", state.extra}}});
+  core().load_state(weight,
+                    {state.step,
+                     {{"exp_avg", state.exp_avg},
+                      {"exp_avg_sq", state.exp_avg_sq},
+                      {"remainder", state.extra},
+                      {"master", state.extra}}},
+                    detail::DeferredUpdates::Source::Saved);
 }
 
 AdamProgress Adam::progress() const {

@@ -42,6 +42,7 @@ Runtime::Runtime(const ModelTensors& model, const ManageOptions& options)
   detail::CheckpointReader reader(*options.weights);
   const auto pieces = detail::model_pieces(model);
   reader.check(pieces, true);
+  reader.check_index();
   core_->take_model(model);
   try {
     reader.read(pieces);

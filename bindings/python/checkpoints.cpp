@@ -1,5 +1,6 @@
 #include <twinmem/runtime/detail/checkpoint/loading.h>
 #include <twinmem/runtime/detail/checkpoint/saving.h>
+#include <twinmem/runtime/detail/checkpoint/streaming.h>
 #include <twinmem/runtime/detail/model/agreement.h>
 
 #include "callbacks.h"
@@ -30,7 +31,7 @@ template <typename Protocol>
 void run_protocol(Protocol protocol, Runtime& runtime, const std::filesystem::path& path,
                   const py::object& callback) {
   try {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     const auto ranks = [&] {
       const detail::Lock lock;
       return runtime.core().distribution();
@@ -92,6 +93,7 @@ void bind_contents(py::module_& module) {
              return types;
            })
       .def("check", &CheckpointReader::check, "pieces"_a, "convert"_a, WithoutGil())
+      .def("check_index", &CheckpointReader::check_index)
       .def("read", &CheckpointReader::read, WithoutGil());
 }
 
@@ -128,6 +130,8 @@ void bind_checkpoints(py::module_& module) {
       .def("on_finish",
            [](Restoration& self, py::object work) { self.on_finish(later(std::move(work))); });
 
+  module.def("copy_out", &detail::copy_out, WithoutGil());
+  module.def("copy_in", &detail::copy_in, WithoutGil());
   module.def("save_checkpoint",
              [](Runtime& runtime, const std::filesystem::path& folder, const py::object& fill) {
                run_protocol(&detail::save_checkpoint, runtime, folder, fill);

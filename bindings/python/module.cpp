@@ -59,6 +59,7 @@ PYBIND11_MODULE(_core, module) {
   bind_optim(module);
   bind_checkpoints(module);
   bind_sharding(module);
+  bind_compiled(module);
   bind_tools(module);
   module.def("format_bytes", &twinmem::format_bytes, "bytes"_a);
 }

@@ -91,8 +91,14 @@ void bind_deferred_updates(py::module_& module) {
           WithoutGil())
       .def(
           "load_state",
-          [](DeferredUpdates& self, const at::Tensor& weight, std::int64_t step,
-             const Named& parts) { self.load_state(weight, {step, to_named(parts)}); },
+          [](DeferredUpdates& self, const at::Tensor& weight, std::int64_t step, const Named& parts,
+             bool saved) {
+            using Source = DeferredUpdates::Source;
+            self.load_state(weight, {step, to_named(parts)}, saved ? Source::Saved : Source::Shown);
+          },
+          WithoutGil())
+      .def(
+          "keep_masters", [](DeferredUpdates& self) { return Token{self.keep_masters()}; },
           WithoutGil())
       .def("progress_json", &detail::progress_to_json, WithoutGil())
       .def(

@@ -34,7 +34,7 @@ void bind_statistics(py::module_& module) {
       .def_readonly("peak_host_bytes", &IterationStats::peak_host_bytes)
       .def_property_readonly("stall_seconds",
                              [](const IterationStats& stats) {
-                               const py::gil_scoped_release released;
+                               const ReleasedGil released;
                                return stats.stall_seconds();
                              })
       .def("__repr__", [](const IterationStats& stats) {
@@ -119,7 +119,7 @@ void bind_runtime(py::module_& module) {
         const ManageOptions options{to_device(device), to_size(memory_limit, "memory_limit"),
                                     to_size(model_data_limit, "model_data_limit"),
                                     to_size(host_limit, "host_limit"), to_policy(policy)};
-        const py::gil_scoped_release released;
+        const ReleasedGil released;
         // Python looks tensors up in the module, and may fill those on the meta device itself.
         std::shared_ptr<Runtime> runtime(new Runtime({}, options),
                                          PolicyOwner<Runtime>{options.policy.get(), &drop_runtime});
@@ -140,6 +140,16 @@ void bind_runtime(py::module_& module) {
             runtime.core().quiesce(operation.c_str());
           },
           WithoutGil())
+      .def(
+          "settle", [](Runtime& runtime) { runtime.core().settle(); }, WithoutGil())
+      .def("guard_step", [](Runtime& runtime) { return Token{runtime.core().guard_step()}; })
+      .def("has_room",
+           [](Runtime& runtime, std::int64_t bytes) { return runtime.core().has_room(bytes); })
+      .def_property_readonly("trains_here",
+                             [](const Runtime& runtime) { return runtime.core().trains_here(); })
+      .def_property_readonly(
+          "gradients_arrived",
+          [](const Runtime& runtime) { return runtime.core().gradients_arrived(); })
       .def("suspend", &Runtime::suspend, WithoutGil())
       .def(
           "use",
@@ -150,9 +160,14 @@ void bind_runtime(py::module_& module) {
       .def("close", &Runtime::close, WithoutGil())
       .def_property_readonly("closed", &Runtime::closed)
       .def("check_training",
-           [](Runtime& runtime, std::int64_t extra_bytes, std::int64_t op_bytes,
+           [](Runtime& runtime, const std::vector<std::int64_t>& new_sizes, std::int64_t op_bytes,
               const at::Tensor& weight) {
-             runtime.core().check_training(extra_bytes, op_bytes, weight);
+             detail::Growth growth{.tensor_count = std::ssize(new_sizes)};
+             for (const std::int64_t bytes : new_sizes) {
+               growth.bytes += bytes;
+               growth.largest_bytes = std::max(growth.largest_bytes, bytes);
+             }
+             runtime.core().check_training(growth, op_bytes, weight);
            })
       .def("take_weights",
            [](Runtime& runtime, const std::vector<at::Tensor>& weights, const py::list& names) {

@@ -30,7 +30,7 @@ std::shared_ptr<ShardedRuntime> shard(const Named& weights, const Named& buffers
                               to_size(model_data_limit, "model_data_limit"),
                               to_size(host_limit, "host_limit"), to_policy(policy)};
   const Sharding sharding{keep_gathered, to_size(chunk_size, "chunk_size")};
-  const py::gil_scoped_release released;
+  const ReleasedGil released;
   return {ShardedRuntime::create({to_named(weights), to_named(buffers)}, group, options, sharding)
               .release(),
           &drop_sharded};

@@ -76,7 +76,7 @@ void bind_stateful_tensor(py::module_& module) {
            "kind"_a = "other")
       .def_property_readonly("payload",
                              [](const StatefulTensor& tensor) -> std::optional<at::Tensor> {
-                               const py::gil_scoped_release released;
+                               const ReleasedGil released;
                                const at::Tensor payload = tensor.payload();
                                return payload.defined() ? std::optional(payload) : std::nullopt;
                              })

@@ -89,7 +89,7 @@ void bind_trace(py::module_& module) {
   py::reinterpret_borrow<py::class_<Manager, std::shared_ptr<Manager>>>(module.attr("Manager"))
       .def_property_readonly("trace",
                              [](const Manager& manager) {
-                               const py::gil_scoped_release released;
+                               const ReleasedGil released;
                                return std::const_pointer_cast<Trace>(manager.trace());
                              })
       .def_property_readonly("policy_name", &Manager::policy_name)
@@ -131,7 +131,7 @@ void bind_replay(py::module_& module) {
                           const ReplayOptions& options) {
     const PolicyChoice choice = to_policy(policy);
     const ReplayResult result = [&] {
-      const py::gil_scoped_release released;
+      const ReleasedGil released;
       return replay(trace, choice, options);
     }();
     return py::dict(
@@ -155,7 +155,7 @@ void bind_replay(py::module_& module) {
 
 py::dict flatten(const IterationStats& stats, const std::string& prefix) {
   const double stall_seconds = [&] {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     return stats.stall_seconds();
   }();
   py::dict flat;

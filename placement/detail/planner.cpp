@@ -42,6 +42,22 @@ std::int64_t Conditions::hard_limit_bytes() const {
                   limits.capacity_bytes - non_model_bytes + reclaimable_bytes);
 }
 
+std::string Conditions::advice(std::int64_t model_bytes, std::int64_t more_bytes) const {
+  // A batch cannot shrink without end.
+  constexpr std::int64_t kMostShrinking = 32;
+  const std::int64_t lasting = std::min(lasting_bytes, non_model_bytes);
+  const std::int64_t passing = non_model_bytes - lasting;
+  const std::int64_t left = limits.capacity_bytes - lasting - model_bytes;
+  const bool batch_matters =
+      !stepping && passing + more_bytes > 0 && left > (passing + more_bytes) / kMostShrinking;
+  return text("Of the memory that twinmem cannot move, ", format_bytes(lasting),
+              " was there before this ", stepping ? "optimizer step" : "pass", " began, and ",
+              format_bytes(passing), stepping ? " is the step's own" : " is activations", ". ",
+              batch_matters ? "Raise the memory limit or use a smaller batch"
+                            : "Raise the memory limit, or free tensors that the program keeps on "
+                              "the device, such as a cache or a model that is not managed");
+}
+
 Planner::Planner(const Residency& residency, std::shared_ptr<PlacementPolicy> policy)
     : residency_(residency), policy_(std::move(policy)) {
   if (!policy_) fail<InvalidArgumentError>("the policy is null");
@@ -103,8 +119,8 @@ void Planner::check_fit(const Conditions& conditions) const {
                  ". Raise it to at least ", needed, " bytes")
           : text("only ", format_bytes(std::max<std::int64_t>(limit, 0)),
                  " is free: other data takes ", format_bytes(conditions.non_model_bytes),
-                 " of the capacity of ", format_bytes(conditions.limits.capacity_bytes),
-                 ". Raise the memory limit or use a smaller batch");
+                 " of the capacity of ", format_bytes(conditions.limits.capacity_bytes), ". ",
+                 conditions.advice(needed, 0));
   // Trainer and Accelerate look for these words before they try a smaller batch.
   const char* lead = over_model_data_limit ? "" : "The device is out of memory. ";
   fail<OutOfMemoryError>(lead, format_bytes(needed),

@@ -16,7 +16,14 @@ struct Conditions {
   std::int64_t non_model_bytes = 0;
   /// The part of that which other managers of the device can evict.
   std::int64_t reclaimable_bytes = 0;
+  /// The non-model memory that there was before the running pass or step began.
+  std::int64_t lasting_bytes = 0;
+  /// An optimizer step is running, so no memory depends on the batch.
+  bool stepping = false;
 
+  /// Says what the non-model memory is, and what would make room for `model_bytes` of model data
+  /// and `more_bytes` of activations.
+  [[nodiscard]] std::string advice(std::int64_t model_bytes, std::int64_t more_bytes) const;
   /// The most model data that the device can take now, slack included.
   [[nodiscard]] std::int64_t hard_limit_bytes() const;
 };

@@ -59,6 +59,11 @@ class Backend {
   // Host memory. Once pinned, the device can address it through the same pointer.
   virtual bool pin(void* data, std::int64_t bytes) = 0;
   virtual void unpin(void* data, std::int64_t bytes) = 0;
+  /// Pinned memory of the backend's own, where it cannot pin the caller's in that way. Else null.
+  virtual void* allocate_pinned(std::int64_t /*bytes*/) { return nullptr; }
+  virtual void free_pinned(void* /*data*/) {}
+  /// Whether kernels can read all host copies. They cannot once pinning has failed.
+  [[nodiscard]] virtual bool addresses_host() const { return true; }
 
   // Streams and events.
   virtual Event create_event(bool timed) = 0;

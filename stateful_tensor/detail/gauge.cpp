@@ -47,6 +47,12 @@ bool Gauge::prefetching() const {
                      [](const Reclaimer* reclaimer) { return reclaimer->prefetching(); });
 }
 
+std::string Gauge::explain(std::int64_t asked_bytes) const {
+  if (in_forked_child()) return "";
+  const Lock lock;
+  return reclaimers_.empty() ? "" : reclaimers_.back()->explain(asked_bytes);
+}
+
 std::int64_t Gauge::reclaimable_bytes(const Reclaimer* except) const {
   std::int64_t bytes = 0;
   for (const Reclaimer* reclaimer : reclaimers_) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include <twinmem/stateful_tensor/detail/base/mutex.h>
@@ -16,6 +17,8 @@ class Reclaimer {
   /// Tries to free `bytes`, and returns how much it freed.
   virtual std::int64_t reclaim(std::int64_t bytes) = 0;
   [[nodiscard]] virtual bool prefetching() const = 0;
+  /// What holds the memory, and what would make room for a request that has failed.
+  [[nodiscard]] virtual std::string explain(std::int64_t asked_bytes) const = 0;
 };
 
 /// Stands between a device's allocator and the managers: it hears of every allocation, and is asked
@@ -48,6 +51,8 @@ class Gauge {
   bool reclaim(std::int64_t bytes);
   /// Whether this thread allocates for a prefetch, which had better fail than cost time.
   [[nodiscard]] bool prefetching() const;
+  /// See `Reclaimer::explain`. It is empty if no manager is open.
+  [[nodiscard]] std::string explain(std::int64_t asked_bytes) const;
 
   // These need the Lock.
   void add(Reclaimer* reclaimer) { reclaimers_.push_back(reclaimer); }

@@ -93,4 +93,7 @@ def test_python_uses_pytorchs_private_names_only_in_its_torch_folder():
             node.attr in private and ast.unparse(node.value) != "self" for node in attributes
         )
 
-    assert [name for name, tree in PYTHON.items() if uses_one(tree)] == ["twinmem._torch.internals"]
+    assert sorted(name for name, tree in PYTHON.items() if uses_one(tree)) == [
+        "twinmem._torch.internals",
+        "twinmem._torch.patches",
+    ]

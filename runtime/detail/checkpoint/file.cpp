@@ -1,10 +1,13 @@
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
+#include <mutex>
+#include <set>
 #include <system_error>
 
 #include <twinmem/runtime/detail/checkpoint/file.h>
@@ -15,6 +18,26 @@ namespace twinmem::detail {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// The descriptors that hold or await a lock. A lock lasts as long as any copy of its descriptor,
+/// so a forked child closes its copies.
+struct Locked {
+  std::mutex mutex;
+  std::set<int> descriptors;
+
+  static Locked& all() {
+    static Locked* const instance = [] {
+      pthread_atfork([] { all().mutex.lock(); }, [] { all().mutex.unlock(); },
+                     [] {
+                       for (const int descriptor : std::exchange(all().descriptors, {}))
+                         close(descriptor);
+                       all().mutex.unlock();
+                     });
+      return new Locked;
+    }();
+    return *instance;
+  }
+};
 
 template <typename Call>
 auto uninterrupted(Call call) {
@@ -60,7 +83,11 @@ File File::create(const fs::path& path) {
 }
 
 File::~File() {
-  if (descriptor_ >= 0) close(descriptor_);
+  if (descriptor_ < 0) return;
+  const std::scoped_lock lock(Locked::all().mutex);
+  // A child that was forked just before `lock` still has a copy.
+  if (Locked::all().descriptors.erase(descriptor_) > 0) flock(descriptor_, LOCK_UN);
+  close(descriptor_);
 }
 
 std::int64_t File::size() const {
@@ -104,6 +131,10 @@ void File::rename(const fs::path& path) {
 }
 
 void File::lock() const {
+  {
+    const std::scoped_lock lock(Locked::all().mutex);
+    Locked::all().descriptors.insert(descriptor_);
+  }
   uninterrupted([&] { return flock(descriptor_, LOCK_EX); });
 }
 

@@ -26,7 +26,8 @@ class File {
   /// Returns once what was written is on the disk.
   void sync();
   void rename(const std::filesystem::path& path);
-  /// Waits for an advisory lock, which lasts until the file is closed. Some file systems have none.
+  /// Waits for an advisory lock, which lasts until the file is closed. A forked child does not keep
+  /// it alive. Some file systems have no locks.
   void lock() const;
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 

@@ -2,6 +2,8 @@
 #include <bit>
 #include <cstring>
 #include <set>
+#include <tuple>
+#include <utility>
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
@@ -66,12 +68,41 @@ auto parsing(const std::string& origin, const char* expected, Parse parse) {
   }
 }
 
+/// Unlike `json::parse` it refuses a key that comes twice in one object, and a zero byte.
 json parse_json(const std::string& content) {
-  // Writing JSON out again recurses, so the depth needs a bound.
-  return json::parse(content, [](int depth, json::parse_event_t, const json&) {
+  if (content.find('\0') != std::string::npos) fail<InvalidArgumentError>("it has a zero byte");
+  std::vector<std::set<std::string>> keys;
+  return json::parse(content, [&](int depth, json::parse_event_t event, const json& value) {
+    // Writing JSON out again recurses, so the depth needs a bound.
     if (depth > kMostDepth) fail<InvalidArgumentError>("it is nested too deeply");
+    if (event == json::parse_event_t::object_start) keys.emplace_back();
+    if (event == json::parse_event_t::object_end) keys.pop_back();
+    if (event == json::parse_event_t::key && !keys.back().insert(value.get<std::string>()).second) {
+      fail<InvalidArgumentError>("it has ", value.dump(), " twice");
+    }
     return true;
   });
+}
+
+/// It covers the values alone, so an editor or a version control system may change the spacing.
+std::string checksum_of(const json& value) {
+  const std::string content = value.dump();
+  Checksum checksum;
+  checksum.add(content.data(), std::ssize(content));
+  return checksum.hex();
+}
+
+void seal(json& value) {
+  if (value.is_object()) value["fletcher4"] = checksum_of(std::as_const(value));
+}
+
+/// Takes the checksum out of an object, and returns whether it matches. The first release wrote
+/// none.
+bool unseal(json& value) {
+  if (!value.is_object() || !value.contains("fletcher4")) return true;
+  const json saved = value["fletcher4"];
+  value.erase("fletcher4");
+  return saved == checksum_of(value);
 }
 
 std::int64_t count_in(const json& value) {
@@ -112,6 +143,35 @@ const json::object_t& members(const json& value) {
   return value.get_ref<const json::object_t&>();
 }
 
+void check_metadata(const json& metadata) {
+  if (metadata.is_null()) return;
+  for (const auto& [key, value] : members(metadata)) {
+    if (!value.is_string()) fail<InvalidArgumentError>("its metadata ", key, " is no text");
+  }
+}
+
+/// The tensors must follow each other from `begin` to `end`. A file that a transfer has made longer
+/// would otherwise give other values with no complaint.
+void check_coverage(const std::map<std::string, FileEntry>& entries, std::int64_t begin,
+                    std::int64_t end) {
+  std::vector<std::tuple<std::int64_t, std::int64_t, const std::string*>> ranges;
+  ranges.reserve(entries.size());
+  for (const auto& [key, entry] : entries) {
+    ranges.emplace_back(entry.offset_bytes, entry.type.numel() * entry.type.element_bytes(), &key);
+  }
+  std::sort(ranges.begin(), ranges.end());
+  for (const auto& [offset, bytes, key] : ranges) {
+    if (offset != begin) {
+      fail<InvalidArgumentError>(*key,
+                                 offset < begin ? " overlaps another tensor" : " follows a gap");
+    }
+    begin += bytes;
+  }
+  if (begin == end) return;
+  fail<InvalidArgumentError>("it is ", end - begin, " bytes longer than its tensors. Copy or ",
+                             "download it again");
+}
+
 }  // namespace
 
 std::int64_t TensorType::numel() const {
@@ -145,11 +205,18 @@ std::map<std::string, FileEntry> read_header(const File& file) {
       fail<InvalidArgumentError>(pointer ? "it is a Git LFS pointer. Run git lfs pull"
                                          : "it does not start with a header");
     }
-    const json header = parse_json(file.read(8, header_bytes));
+    const std::string content = file.read(8, header_bytes);
+    if (content.starts_with("\xEF\xBB\xBF")) fail<InvalidArgumentError>("it has a byte-order mark");
+    const json header = parse_json(content);
     std::map<std::string, FileEntry> entries;
     for (const auto& [key, entry] : members(header)) {
-      if (key == "__metadata__") continue;
+      if (key == "__metadata__") {
+        check_metadata(entry);
+        continue;
+      }
       const TensorType type = type_in(key, entry);
+      if (entry.at("data_offsets").size() != 2)
+        fail<InvalidArgumentError>(key, " has no two offsets");
       const std::int64_t begin = 8 + header_bytes + count_in(entry.at("data_offsets").at(0));
       const std::int64_t end = 8 + header_bytes + count_in(entry.at("data_offsets").at(1));
       if (end - begin != type.numel() * type.element_bytes()) {
@@ -159,6 +226,7 @@ std::map<std::string, FileEntry> read_header(const File& file) {
       if (end > size) fail<InvalidArgumentError>("it is cut short before the end of ", key);
       entries[key] = {type, begin};
     }
+    check_coverage(entries, 8 + header_bytes, size);
     return entries;
   });
 }
@@ -183,12 +251,16 @@ json parse_description(const std::string& json) {
 
 Index Index::parse(const std::string& content, const std::string& origin) {
   return parsing(origin, "a checkpoint index that this twinmem can read", [&] {
-    const json root = parse_json(content);
+    json root = parse_json(content);
     if (root.at("format") != kFormat) fail<InvalidArgumentError>("its format is another");
     if (root.at("version") != kVersion) {
       fail<InvalidArgumentError>("its version is ", root.at("version").dump(), ", not ", kVersion);
     }
-    Index index{.extra = root.at("extra").dump()};
+    Index index;
+    const bool extra_intact = unseal(root.at("extra"));
+    index.extra = root["extra"].dump();
+    root.erase("extra");
+    index.changed = !unseal(root) || !extra_intact;
     for (const auto& [section, tensors] : members(root.at("tensors"))) {
       for (const auto& [name, entry] : members(tensors)) {
         StoredTensor& tensor = index.sections[section][name] = {.type = type_in(name, entry)};
@@ -204,10 +276,7 @@ Index Index::parse(const std::string& content, const std::string& origin) {
 }
 
 std::string Index::dump() const {
-  json root = {{"format", kFormat},
-               {"version", kVersion},
-               {"extra", parse_description(extra)},
-               {"tensors", json::object()}};
+  json root = {{"format", kFormat}, {"version", kVersion}, {"tensors", json::object()}};
   for (const auto& [section, tensors] : sections) {
     for (const auto& [name, tensor] : tensors) {
       json& parts = (root["tensors"][section][name] = to_json(tensor.type))["parts"];
@@ -221,6 +290,8 @@ std::string Index::dump() const {
       }
     }
   }
+  seal(root);
+  seal(root["extra"] = parse_description(extra));
   return root.dump(1) + "\n";
 }
 

@@ -60,6 +60,8 @@ struct Index {
   std::map<std::string, std::map<std::string, StoredTensor>> sections;
   /// JSON that describes the optimizers, the random state and the user's own data.
   std::string extra = "null";
+  /// `parse` found a checksum of the index itself, and it does not match.
+  bool changed = false;
 
   /// `origin` is for messages.
   static Index parse(const std::string& json, const std::string& origin);

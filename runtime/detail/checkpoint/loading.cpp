@@ -206,7 +206,7 @@ void Restoration::add_state(const OptimizerEntry& optimizer, const at::Tensor& w
       reader_.read({piece});
       read.parts.push_back({key, piece.values});
     }
-    updates->load_state(weight, read);
+    updates->load_state(weight, read, DeferredUpdates::Source::Saved);
   });
 }
 
@@ -231,13 +231,14 @@ void Restoration::read() {
 
 void load_checkpoint(RuntimeCore& runtime, Distribution* ranks, const std::filesystem::path& path,
                      absl::FunctionRef<void(Restoration&)> plan) {
-  runtime.check_open("load");
+  const std::shared_ptr<void> no_step = runtime.guard("load");
   // State that is made in inference mode could never be updated.
   const c10::InferenceMode ordinary_tensors(false);
   Stages stages(ranks, "loading a checkpoint");
   std::optional<Restoration> restoration;
   stages.run([&] {
     plan(restoration.emplace(runtime, ranks, path));
+    restoration->reader().check_index();
     runtime.quiesce("load");
   });
   stages.run([&] { restoration->reserve(); });

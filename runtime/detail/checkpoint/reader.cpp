@@ -185,6 +185,13 @@ void CheckpointReader::check(const std::vector<Piece>& pieces, bool convert) {
   }
 }
 
+void CheckpointReader::check_index() const {
+  if (!index_.changed) return;
+  fail<InvalidArgumentError>(
+      (folder_ / kIndexName).string(), " is damaged: it is not what was saved. ",
+      "If you edited it on purpose, remove the \"fletcher4\" at its top and in its \"extra\"");
+}
+
 void CheckpointReader::read_range(const StoredTensor& tensor, std::int64_t first,
                                   const at::Tensor& slice) {
   const std::int64_t width = tensor.type.element_bytes();

@@ -35,6 +35,9 @@ class TWINMEM_API CheckpointReader {
   /// `convert`, a floating-point tensor may be stored in another such type. The pieces may be on
   /// the meta device.
   void check(const std::vector<Piece>& pieces, bool convert);
+  /// Throws if the index of a checkpoint has changed since the save. Call it after the other
+  /// checks, which can say what has changed.
+  void check_index() const;
   /// Writes into pieces that passed the check.
   void read(const std::vector<Piece>& pieces);
 

@@ -123,7 +123,7 @@ void Draft::add_state(const OptimizerEntry& optimizer, const at::Tensor& weight,
 
 void save_checkpoint(RuntimeCore& runtime, Distribution* ranks, const std::filesystem::path& folder,
                      absl::FunctionRef<void(Draft&)> fill) {
-  runtime.check_open("save");
+  const std::shared_ptr<void> no_step = runtime.guard("save");
   Stages stages(ranks, "saving a checkpoint");
   Draft draft(ranks, runtime.engine().device().torch_device());
   std::optional<CheckpointWriter> writer;

@@ -89,4 +89,12 @@ void stream_in(const at::Tensor& tensor, const SliceVisitor& fill) {
   exchange(tensor, 0, extent, true);
 }
 
+at::Tensor copy_out(const at::Tensor& tensor) {
+  return stage_extent(tensor);
+}
+
+void copy_in(const at::Tensor& tensor, const at::Tensor& copy) {
+  exchange(tensor, 0, copy, true);
+}
+
 }  // namespace twinmem::detail

@@ -5,6 +5,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <twinmem/stateful_tensor/export.h>
+
 // The values of any tensor pass through a small CPU buffer. A managed tensor is read or written
 // where it is: that is no use of it, and moves nothing else.
 namespace twinmem::detail {
@@ -21,5 +23,10 @@ void stream_in(const at::Tensor& tensor, const SliceVisitor& fill);
 
 /// A flat CPU tensor without values, which counts for no emulated device.
 at::Tensor staging_tensor(std::int64_t numel, c10::ScalarType dtype);
+
+/// The memory of a dense tensor, copied to the CPU, and the way back. Neither needs device memory.
+/// They are exported for the Python binding alone.
+TWINMEM_API at::Tensor copy_out(const at::Tensor& tensor);
+TWINMEM_API void copy_in(const at::Tensor& tensor, const at::Tensor& copy);
 
 }  // namespace twinmem::detail

@@ -68,6 +68,7 @@ Engine::Engine(const Device& device, std::shared_ptr<PlacementPolicy> policy, co
   }
   state_.refresh();
   backend().gauge().add(this);
+  begin_phase(false);
 }
 
 Engine::~Engine() {
@@ -120,6 +121,12 @@ void Engine::wait_unlocked(absl::FunctionRef<void()> wait) {
   turn_.keep_during(wait);
 }
 
+void Engine::run_undisturbed(absl::FunctionRef<void()> work) {
+  await_turn();
+  const Change change(*this);
+  wait_unlocked(work);
+}
+
 PlacementLimits Engine::limits() const {
   return {.capacity_bytes = state_.capacity_bytes(),
           .model_data_bytes = model_data_limit_bytes_,
@@ -131,7 +138,9 @@ Conditions Engine::conditions() const {
       backend().allocated_bytes() - residency_.device_bytes() - arriving_bytes_;
   return {.limits = limits(),
           .non_model_bytes = std::max<std::int64_t>(other, 0),
-          .reclaimable_bytes = backend().gauge().reclaimable_bytes(this)};
+          .reclaimable_bytes = backend().gauge().reclaimable_bytes(this),
+          .lasting_bytes = lasting_bytes_,
+          .stepping = stepping_};
 }
 
 Usage Engine::usage() const {
@@ -151,19 +160,54 @@ void Engine::check_limit(std::int64_t bytes, const std::string& need,
                          bytes, " bytes", way_out);
 }
 
-void Engine::check_total(std::int64_t bytes, std::int64_t freed_host_bytes) const {
+std::int64_t Engine::host_capacity_bytes(std::int64_t freed_bytes) const {
   const HostArena& arena = transfers_.arena();
+  return std::min(arena.limit_bytes(),
+                  arena.mapped_bytes() + HostArena::unmapped_room_bytes() + freed_bytes);
+}
+
+void Engine::check_total(const Growth& growth) const {
   const std::int64_t device_room = limits().room_beside(0);
-  const std::int64_t held = residency_.host_bytes() + residency_.device_bytes();
-  const std::int64_t host_room =
-      std::min(arena.limit_bytes(),
-               arena.mapped_bytes() + HostArena::unmapped_room_bytes() + freed_host_bytes);
-  if (held + bytes <= device_room + host_room) return;
-  fail<HostMemoryError>("the model data will take ", format_bytes(held + bytes),
-                        ", but the device may hold ", format_bytes(device_room), " and the host ",
-                        format_bytes(host_room),
-                        host_room == arena.limit_bytes() ? " (host_limit)" : " (its available RAM)",
-                        ". Allow more of either");
+  const std::int64_t total = residency_.host_bytes() + residency_.device_bytes() + growth.bytes;
+  if (total <= device_room) return;
+  const std::int64_t host_room = host_capacity_bytes(growth.freed_host_bytes);
+  const std::int64_t host_limit = transfers_.arena().limit_bytes();
+  // A tensor leaves before another comes, so both are on the host for a moment. And the one that
+  // leaves may free more of the device than the other takes.
+  const std::int64_t away =
+      total - std::max<std::int64_t>(device_room - 2 * growth.largest_bytes, 0);
+  const std::int64_t needed = HostArena::bytes_for(
+      away, total / std::max<std::int64_t>(residency_.id_count() + growth.tensor_count, 1));
+  if (needed <= host_room) return;
+  fail<HostMemoryError>(
+      "the model data will take ", format_bytes(total), ", but the device may hold ",
+      format_bytes(device_room), " and the host ", format_bytes(host_room),
+      host_room == host_limit ? " (host_limit)" : " (its available RAM)",
+      ". Allow more of either. With room to swap, the host needs at least ", needed, " bytes");
+}
+
+bool Engine::has_room(std::int64_t bytes) const {
+  const Conditions now = conditions();
+  const std::int64_t free = now.limits.room_beside(now.non_model_bytes) - residency_.device_bytes();
+  if (bytes <= free) return true;
+  const std::int64_t in_reach = now.limits.capacity_bytes - now.limits.slack_bytes -
+                                now.non_model_bytes - residency_.device_bytes() +
+                                residency_.held_bytes();
+  return bytes <= in_reach && transfers_.arena().has_room(bytes + residency_.host_bytes());
+}
+
+std::string Engine::explain(std::int64_t asked_bytes) const {
+  // Inside a change, the request is for model data, which a smaller batch would not shrink.
+  const std::int64_t kept = residency_.device_bytes() - residency_.held_bytes();
+  const bool own = change_depth_ > 0;
+  return text("twinmem has ", format_bytes(residency_.device_bytes()), " of model data there, and ",
+              format_bytes(kept), " of that is in use or is buffers. ",
+              conditions().advice(kept + (own ? asked_bytes : 0), own ? 0 : asked_bytes));
+}
+
+void Engine::begin_phase(bool stepping) {
+  lasting_bytes_ = conditions().non_model_bytes;
+  stepping_ = stepping;
 }
 
 void Engine::end_iteration() {
@@ -191,6 +235,7 @@ void Engine::end_iteration() {
   accounts_.end_iteration(steady, collector_.take_peak_bytes());
   transfers_.start_iteration();
   state_.refresh(steady);
+  begin_phase(false);
   const IterationStats& last = accounts_.history().back();
   log(LogLevel::Info, "iteration ", last.iteration, steady ? "" : " (traced)", ": ", last.h2d_bytes,
       " bytes to the device, ", last.d2h_bytes, " to the host, ", last.evictions, " evictions");

@@ -67,6 +67,15 @@ struct Usage {
   std::int64_t host_bytes = 0;
 };
 
+/// Model data that is about to be made.
+struct Growth {
+  std::int64_t bytes = 0;
+  std::int64_t tensor_count = 0;
+  std::int64_t largest_bytes = 0;
+  /// RAM that the caller gives up for it.
+  std::int64_t freed_host_bytes = 0;
+};
+
 /// A tensor that work on the CPU reads or writes.
 struct HostAccess {
   at::Tensor tensor;
@@ -106,6 +115,11 @@ class Engine final : public BlockOwner,
   bool await_turn() const;
   /// Runs `wait` without the Lock, even in the middle of an operation. See `Turn`.
   void wait_unlocked(absl::FunctionRef<void()> wait);
+  /// The same, and no other thread can evict either, not even for an allocation of its own.
+  void run_undisturbed(absl::FunctionRef<void()> work);
+  /// Says that a forward pass, or with `stepping` an optimizer step, begins. It tells lasting
+  /// memory from activations in the message of an OutOfMemoryError.
+  void begin_phase(bool stepping);
   void end_iteration();
   /// Lets a trace from an earlier run stand in for the warm-up. `source` is for messages.
   void follow_saved_trace(const Trace& saved, const std::string& source);
@@ -125,8 +139,8 @@ class Engine final : public BlockOwner,
   void take_storage(const c10::Storage& storage, const std::string& name, TensorKind kind,
                     bool is_new);
   /// A managed storage with a copy of `values`, which are bytes. They are on the meta device if
-  /// there are none yet. The copy is on the host, unless the values are on a GPU or the host is
-  /// full.
+  /// there are none yet. The copy is on the host, unless the values are on a GPU that has room,
+  /// or the host is full.
   c10::Storage make_copy(const std::string& name, TensorKind kind, const at::Tensor& values);
   c10::Storage make_zeros(const std::string& name, TensorKind kind, std::int64_t bytes,
                           Place place);
@@ -147,6 +161,8 @@ class Engine final : public BlockOwner,
   void add_fixed_bytes(std::int64_t bytes);
   /// Returns free pinned memory to the system.
   void trim_host();
+  /// While the token lives, host memory may pass host_limit. Drop it under the Lock.
+  [[nodiscard]] std::shared_ptr<void> overdraw_host();
 
   // Uses and moves (uses.cpp).
 
@@ -218,9 +234,11 @@ class Engine final : public BlockOwner,
   /// reads "<limit> is ..., but <need>. Raise it to at least ... bytes<way_out>".
   void check_limit(std::int64_t bytes, const std::string& need,
                    const std::string& way_out = "") const;
-  /// Throws HostMemoryError unless `bytes` more of model data fit on the device and the host
-  /// together. `freed_host_bytes` is RAM that the caller is about to give up.
-  void check_total(std::int64_t bytes, std::int64_t freed_host_bytes) const;
+  /// Throws HostMemoryError unless the model data that is to come fits on the device and the host
+  /// together, with room to swap the largest tensor.
+  void check_total(const Growth& growth) const;
+  /// Whether `bytes` more would fit on the device beside what is pinned, and on the host too.
+  [[nodiscard]] bool has_room(std::int64_t bytes) const;
   [[nodiscard]] Usage usage() const;
   [[nodiscard]] PlacementLimits limits() const;
   [[nodiscard]] const Accounts& statistics() const { return accounts_; }
@@ -250,6 +268,7 @@ class Engine final : public BlockOwner,
   Engine(const Device& device, std::shared_ptr<PlacementPolicy> policy, const Limits& limits,
          Payloads payloads);
   [[nodiscard]] Conditions conditions() const;
+  [[nodiscard]] std::int64_t host_capacity_bytes(std::int64_t freed_bytes) const;
   /// Whether another thread waits in the middle of a change, which nothing else may disturb.
   [[nodiscard]] bool change_interrupted() const {
     return turn_.kept_by_other() && change_depth_ > 0;
@@ -261,6 +280,7 @@ class Engine final : public BlockOwner,
   void admit_pinned(std::unique_ptr<Block> block);
 
   void carry_out(const Decision& decision);
+  void swap_sparingly(const Decision& decision);
   void fetch_demanded(TensorId id);
   void prefetch(const std::vector<TensorId>& ids);
   void release_spare_pins();
@@ -270,6 +290,7 @@ class Engine final : public BlockOwner,
   void block_reloaded(Block& block) override;
   [[nodiscard]] std::int64_t reclaimable_bytes() const override { return residency_.held_bytes(); }
   std::int64_t reclaim(std::int64_t bytes) override;
+  [[nodiscard]] std::string explain(std::int64_t asked_bytes) const override;
   [[nodiscard]] bool prefetching() const override { return prefetching_; }
 
   Device device_;
@@ -294,7 +315,10 @@ class Engine final : public BlockOwner,
   std::vector<TensorId> emptied_;
   /// A new tensor that is allocated already, and waits for room in the books.
   std::int64_t arriving_bytes_ = 0;
+  /// The non-model memory at the last `begin_phase`.
+  std::int64_t lasting_bytes_ = 0;
   int change_depth_ = 0;
+  bool stepping_ = false;
   bool prefetching_ = false;
   bool packed_ = false;
 };

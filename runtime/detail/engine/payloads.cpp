@@ -94,14 +94,23 @@ void Engine::take_storage(const c10::Storage& storage, const std::string& name, 
 c10::Storage Engine::make_copy(const std::string& name, TensorKind kind, const at::Tensor& values) {
   const std::int64_t bytes = values.numel();
   auto block = transfers_.new_block(vacant_id(name, kind), bytes);
+  // A model that is on the GPU already may take more than the cap allows.
+  const bool crowded =
+      backend().allocated_bytes() + bytes > limits().capacity_bytes - limits().slack_bytes;
   try {
-    if (!values.is_cuda()) block->reserve_host();
+    if (!values.is_cuda() || crowded) block->reserve_host();
   } catch (const HostMemoryError&) {
     if (bytes > limits().room_beside(0) - residency_.device_bytes()) throw;
   }
-  const c10::Storage target =
-      block->has_host_copy() ? block->host_storage() : device_storage(backend(), bytes);
+  c10::Storage target;
+  try {
+    if (!block->has_host_copy()) target = device_storage(backend(), bytes);
+  } catch (const OutOfMemoryError&) {
+    block->reserve_host();
+  }
+  if (block->has_host_copy()) target = block->host_storage();
   if (!values.is_meta()) bytes_of(target).copy_(values);
+  if (block->has_host_copy() && values.is_cuda()) accounts_.count_move(Place::Host, kind, bytes);
   if (!block->has_host_copy()) {
     block->take_device_memory(target.set_data_ptr({}));
     if (values.is_cpu()) accounts_.count_move(Place::Device, kind, bytes);
@@ -191,6 +200,10 @@ void Engine::add_fixed_bytes(std::int64_t bytes) {
   make_room(bytes, true, "the buffers");
   residency_.add_fixed_bytes(bytes);
   transfers_.note_levels();
+}
+
+std::shared_ptr<void> Engine::overdraw_host() {
+  return transfers_.arena().overdraw();
 }
 
 void Engine::trim_host() {

@@ -42,6 +42,23 @@ void Pins::acquire() {
   }
 }
 
+bool Pins::can_run_in_place() const {
+  return std::ranges::all_of(
+      by_engine_, [](const EnginePins& pins) { return pins.engine->backend().addresses_host(); });
+}
+
+void Pins::run_in_place(absl::FunctionRef<void()> work) {
+  keep_still(0, work);
+}
+
+void Pins::keep_still(std::size_t first_engine, absl::FunctionRef<void()> work) {
+  if (first_engine == by_engine_.size()) return work();
+  const Lock lock;
+  const EnginePins& pins = by_engine_[first_engine];
+  for (const Request& request : pins.requests) pins.engine->announce({request.id, Access::Read});
+  pins.engine->run_undisturbed([&] { keep_still(first_engine + 1, work); });
+}
+
 void Pins::release() noexcept {
   if (by_engine_.empty()) return;
   const Lock lock;

@@ -30,6 +30,11 @@ class Pins {
   /// Brings all that was added to the device.
   void acquire();
   void release() noexcept;
+  /// Whether the device can read these tensors from the host.
+  [[nodiscard]] bool can_run_in_place() const;
+  /// In place of `acquire`: runs `work`, which reads the tensors wherever they are. No other thread
+  /// moves them meanwhile. It takes the Lock itself, and does not hold it during `work`.
+  void run_in_place(absl::FunctionRef<void()> work);
 
  private:
   struct EnginePins {
@@ -37,6 +42,8 @@ class Pins {
     absl::InlinedVector<Request, 4> requests;
     bool held = false;
   };
+
+  void keep_still(std::size_t first_engine, absl::FunctionRef<void()> work);
 
   absl::InlinedVector<EnginePins, 1> by_engine_;
   std::vector<std::shared_ptr<void>> kept_;

@@ -136,27 +136,40 @@ void Engine::prefetch(const std::vector<TensorId>& ids) {
   }
 }
 
+/// A plan may swap many tensors at once, and the host must then hold both those that leave and
+/// those that are yet to come. This evicts only what each fetch needs, just before that fetch.
+void Engine::swap_sparingly(const Decision& decision) {
+  const Conditions now = conditions();
+  const std::int64_t room = now.limits.room_beside(now.non_model_bytes);
+  auto victim = decision.evict.begin();
+  const auto make_room_for = [&](std::int64_t bytes) {
+    for (; victim != decision.evict.end() && residency_.device_bytes() + bytes > room; ++victim) {
+      transfers_.evict({&*victim, 1});
+    }
+  };
+  for (const TensorId id : decision.demand) {
+    if (!entry(id).demanded()) continue;
+    make_room_for(entry(id).bytes);
+    fetch_demanded(id);
+  }
+  make_room_for(0);
+  arriving_bytes_ = 0;
+}
+
 void Engine::carry_out(const Decision& decision) {
-  bool ahead = true;
   try {
     transfers_.evict(decision.evict);
   } catch (const HostMemoryError& error) {
-    if (!residency_.list().trace()) throw;
-    // A plan may swap many tensors at once, and the host must hold both those that leave and those
-    // that are yet to come. Evicting only what this use needs takes less host memory.
+    // A loop that owns its tensors counts on the layout that its policy asks for.
+    if (payloads_ == Payloads::Explicit && warmup()) throw;
     log(LogLevel::Debug, "a plan was put off: ", error.what());
-    ahead = false;
-    const Conditions now = conditions();
-    const std::int64_t room = now.limits.room_beside(now.non_model_bytes);
-    for (const TensorId id : decision.evict) {
-      if (residency_.device_bytes() + residency_.demand_bytes() > room) transfers_.evict({&id, 1});
-    }
+    swap_sparingly(decision);
+    return;
   }
   for (const TensorId id : decision.demand) {
     if (residency_.entry(id).demanded()) fetch_demanded(id);
   }
   arriving_bytes_ = 0;
-  if (!ahead) return;
   // Copies ahead of need are only an attempt to save time, so a lack of memory just ends them.
   try {
     for (const TensorId id : decision.write_back) {

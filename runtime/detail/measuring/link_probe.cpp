@@ -1,8 +1,5 @@
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 
 #include <absl/cleanup/cleanup.h>
 
@@ -13,6 +10,7 @@
 #include <twinmem/stateful_tensor/detail/device_state.h>
 #include <twinmem/stateful_tensor/detail/host/cores.h>
 #include <twinmem/stateful_tensor/detail/host/memory.h>
+#include <twinmem/stateful_tensor/detail/host/pinned.h>
 
 namespace twinmem::detail {
 namespace {
@@ -36,26 +34,19 @@ LinkRates measure_link(const Device& device, std::int64_t bytes) {
   const DeviceMemory target = backend.allocate(bytes);
   const DeviceMemory source = backend.allocate(bytes);
 
-  // The arena would hide whether pinning worked, so the memory is mapped here in the same way.
-  void* const mapped =
-      mmap(nullptr, 2 * bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) fail<HostMemoryError>("cannot map ", format_bytes(2 * bytes));
-  auto* const host = static_cast<char*>(mapped);
+  HostMapping mapping;
   LinkRates rates;
+  rates.pin_bytes_per_second = rate_of(2 * bytes, [&] { mapping = map_host(backend, 2 * bytes); });
+  rates.pinned = mapping.pinned;
+  char* const host = mapping.data;
   const absl::Cleanup unmap = [&] {
     try {
       streams.synchronize();
-      if (rates.pinned) backend.unpin(host, 2 * bytes);
-      munmap(host, 2 * bytes);
+      unmap_host(backend, mapping);
     } catch (const Error& error) {
       log(LogLevel::Info, "could not release pinned memory: ", error.what());
     }
   };
-  rates.pin_bytes_per_second = rate_of(2 * bytes, [&] {
-    madvise(host, 2 * bytes, MADV_HUGEPAGE);
-    std::memset(host, 0, 2 * bytes);
-    rates.pinned = backend.pin(host, 2 * bytes);
-  });
 
   const auto best_rate = [&](bool up, bool down) {
     const auto copy = [&] {

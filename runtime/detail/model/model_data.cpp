@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include <ATen/ops/empty.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -44,6 +45,21 @@ at::Tensor values_of(const AliasGroup& aliases) {
   return bytes_of(first.storage(), aliases.begin_bytes, aliases.end_bytes);
 }
 
+/// A weight that is on `device` already, and whose memory a tensor outside the model shares.
+const NamedTensor* shared_weight(const ModelTensors& model, c10::Device device) {
+  absl::flat_hash_map<StorageKey, std::int64_t> holders;
+  for (const auto* list : {&model.weights, &model.buffers}) {
+    for (const NamedTensor& each : *list) {
+      if (movable(each.tensor)) ++holders[storage_key(each.tensor)];
+    }
+  }
+  const auto found = std::ranges::find_if(model.weights, [&](const NamedTensor& each) {
+    return movable(each.tensor) && each.tensor.device() == device &&
+           std::cmp_greater(holder_count(each.tensor), holders[storage_key(each.tensor)]);
+  });
+  return found != model.weights.end() ? &*found : nullptr;
+}
+
 }  // namespace
 
 void ModelData::check(const ModelTensors& model) const {
@@ -59,6 +75,12 @@ void ModelData::check(const ModelTensors& model) const {
                          "Models that share an optimizer are managed together, in a ModuleList");
       }
     }
+  }
+  // A move to another device parts a weight from its views in plain PyTorch too.
+  if (const NamedTensor* shared = shared_weight(model, engine_.backend().torch_device())) {
+    log(LogLevel::Warning, shared->name,
+        " gets new memory, so a view or a state_dict() of it from ",
+        "before manage() keeps the old values. Take it again");
   }
   std::int64_t buffer_bytes = 0;
   for (const AliasGroup& aliases : alias_groups(model.buffers)) buffer_bytes += aliases.bytes();
@@ -78,7 +100,10 @@ void ModelData::check(const ModelTensors& model) const {
   engine_.check_limit(largest_bytes + buffer_bytes,
                       text("one op needs ", format_bytes(largest_bytes), " for ", largest,
                            " beside ", format_bytes(buffer_bytes), " of buffers"));
-  engine_.check_total(total_bytes, host_bytes);
+  engine_.check_total({.bytes = total_bytes,
+                       .tensor_count = std::ssize(model.weights),
+                       .largest_bytes = largest_bytes,
+                       .freed_host_bytes = host_bytes});
 }
 
 void ModelData::remember(const at::Tensor& tensor, const std::string& name) {

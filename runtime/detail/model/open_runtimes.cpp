@@ -53,6 +53,10 @@ std::shared_ptr<Distribution> distribution_of(const at::Tensor& parameter) {
       [&](const Distribution& each) { return each.share_of(parameter).has_value(); });
 }
 
+std::shared_ptr<Distribution> distribution_for(const OpCall& call) {
+  return find_distribution([&](const Distribution& each) { return each.concerns(call); });
+}
+
 void add_uses(Pins& pins, std::span<const TensorAccess> uses) {
   // Ids are good only while the Lock is held, so none is looked up before the last gather.
   for (const auto& [tensor, access] : uses) {

@@ -24,6 +24,9 @@ std::shared_ptr<Distribution> gatherer_of(const at::Tensor& tensor);
 /// The distribution that shards this Parameter, or null.
 std::shared_ptr<Distribution> distribution_of(const at::Tensor& parameter);
 
+/// The distribution that has a say in this op, or null.
+std::shared_ptr<Distribution> distribution_for(const OpCall& call);
+
 struct TensorAccess {
   const at::Tensor* tensor = nullptr;
   Access access = Access::Read;

@@ -74,14 +74,14 @@ void RuntimeCore::mark_filled() {
   data_.end_loading(true);
 }
 
-void RuntimeCore::check_training(std::int64_t extra_bytes, std::int64_t op_bytes,
+void RuntimeCore::check_training(const Growth& growth, std::int64_t op_bytes,
                                  const at::Tensor& weight) {
   const Lock lock;
   check_open("manage_optimizer");
   const std::int64_t needed = op_bytes + engine_->usage().fixed_bytes;
   engine_->check_limit(needed, text("one op of the optimizer needs ", format_bytes(needed),
                                     " to update ", data_.name_of(weight)));
-  engine_->check_total(extra_bytes, 0);
+  engine_->check_total(growth);
 }
 
 void RuntimeCore::watch_gradient(const at::Tensor& weight) {
@@ -90,6 +90,7 @@ void RuntimeCore::watch_gradient(const at::Tensor& weight) {
     const Lock lock;
     const auto core = self.lock();
     if (!core || core->closed_) return;
+    ++core->gradients_arrived_;
     if (!is_new) {
       core->data_.take(owner.grad(), name, TensorKind::Gradient);
     } else if (!core->data_.holds(owner.grad())) {
@@ -118,7 +119,7 @@ void RuntimeCore::take_weights(const std::vector<at::Tensor>& weights,
     }
     if (!weight.requires_grad() || !weight.is_leaf()) continue;
     if (!has_gradient_callback(weight)) watch_gradient(weight);
-    if (weight.grad().defined() && !data_.holds(weight.grad())) {
+    if (trains_here() && weight.grad().defined() && !data_.holds(weight.grad())) {
       data_.take(weight.grad(), data_.name_of(weight) + ".grad", TensorKind::Gradient);
     }
   }
@@ -160,6 +161,7 @@ std::shared_ptr<Units::Call> RuntimeCore::enter_unit(std::vector<at::Tensor> ten
   if (engine_->backend().capturing()) {
     engine_->refuse_capture(tensors.empty() ? "a managed model" : data_.name_of(tensors.front()));
   }
+  if (!training_now()) engine_->begin_phase(false);
   return std::make_shared<Units::Call>(units_->enter(std::move(tensors)));
 }
 
@@ -181,17 +183,57 @@ std::shared_ptr<void> RuntimeCore::use(const std::vector<at::Tensor>& tensors, b
 std::shared_ptr<void> RuntimeCore::begin_step(bool adopt) {
   struct Step {
     std::shared_ptr<RuntimeCore> core;
+    std::shared_ptr<void> guard;
     std::shared_ptr<void> device_scope;
     RuntimeCore* outer = adopter;
     ~Step() { adopter = outer; }
   };
   const Lock lock;
-  check_open("step");
   auto step = std::make_shared<Step>();
+  step->guard = guard_step();
   step->core = shared_from_this();
   step->device_scope = engine_->device().scope();
   adopter = adopt ? this : nullptr;
   return step;
+}
+
+std::shared_ptr<void> RuntimeCore::guard_step() {
+  const Lock lock;
+  check_open("step");
+  std::shared_ptr<void> held = gate_.enter(Gate::Work::Step, "step");
+  check_open("step");
+  trainer_ = std::this_thread::get_id();
+  if (held.use_count() == 1) engine_->begin_phase(true);
+  return held;
+}
+
+std::shared_ptr<void> RuntimeCore::guard(const char* operation) {
+  const Lock lock;
+  check_open(operation);
+  std::shared_ptr<void> held = gate_.enter(Gate::Work::Other, operation);
+  check_open(operation);
+  return held;
+}
+
+bool RuntimeCore::trains_here() const {
+  const Lock lock;
+  return trainer_ == std::this_thread::get_id();
+}
+
+bool RuntimeCore::training_now() const {
+  const Lock lock;
+  if (gate_.held_for(Gate::Work::Other)) return false;
+  return gate_.held_for(Gate::Work::Step) || units_->inside_forward() || running_backward_id() >= 0;
+}
+
+bool RuntimeCore::has_room(std::int64_t bytes) const {
+  const Lock lock;
+  return engine_->has_room(bytes);
+}
+
+std::int64_t RuntimeCore::gradients_arrived() const {
+  const Lock lock;
+  return gradients_arrived_;
 }
 
 bool RuntimeCore::adopting() {
@@ -216,15 +258,23 @@ std::int64_t RuntimeCore::batch_bytes() const {
 void RuntimeCore::end_iteration() {
   const Lock lock;
   check_open("end_iteration");
+  trainer_ = std::this_thread::get_id();
   release_finished_collectives();
   data_.review_views();
   engine_->end_iteration();
 }
 
+void RuntimeCore::settle() {
+  const Lock lock;
+  if (closed_) return;
+  engine_->await_turn();
+  clients_.each([](RuntimeClient& client) { client.settle(); });
+}
+
 void RuntimeCore::quiesce(const char* operation) {
   const Lock lock;
   check_open(operation);
-  clients_.each([](RuntimeClient& client) { client.settle(); });
+  settle();
   engine_->device().synchronize();
   release_finished_collectives();
 }
@@ -238,11 +288,14 @@ void RuntimeCore::suspend() {
 
 void RuntimeCore::close() {
   std::vector<at::Tensor> tensors;
+  std::shared_ptr<void> held;
   {
     const Lock lock;
     if (closed_) return;
     engine_->check_callable("close");
-    clients_.each([](RuntimeClient& client) { client.settle(); });
+    held = gate_.enter(Gate::Work::Other, "close");
+    if (closed_) return;
+    settle();
     clients_.each([this](RuntimeClient& client) { client.leave(*this); });
     data_.end_loading(false);
     release_finished_collectives();

@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include <twinmem/runtime/detail/model/distribution.h>
+#include <twinmem/runtime/detail/model/gate.h>
 #include <twinmem/runtime/detail/model/model_data.h>
 #include <twinmem/runtime/detail/model/units.h>
 
@@ -43,11 +45,12 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   /// and return there if the runtime closes before `mark_filled`.
   void take_model(const ModelTensors& model);
   void mark_filled();
-  /// Throws unless `extra_bytes` of gradients and state will fit, and `op_bytes` at once for
+  /// Throws unless the gradients and state in `growth` will fit, and `op_bytes` at once for
   /// `weight`.
-  void check_training(std::int64_t extra_bytes, std::int64_t op_bytes, const at::Tensor& weight);
+  void check_training(const Growth& growth, std::int64_t op_bytes, const at::Tensor& weight);
 
   /// Makes sure that `weights` and their gradients are managed, whatever was assigned to them.
+  /// Only the thread that `trains_here` looks at the gradients.
   void take_weights(const std::vector<at::Tensor>& weights,
                     const std::function<std::string(std::size_t)>& name_at = nullptr);
   /// Manages optimizer state of `weight`. `is_new` says that the running step has just made it.
@@ -65,9 +68,24 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   /// Starts an optimizer step on this thread, until the token is dropped. With `adopt`, tensors
   /// that the step makes from managed ones are managed as they appear.
   std::shared_ptr<void> begin_step(bool adopt);
+  /// Keeps a step that runs outside `begin_step` apart from saves and loads. See `Gate`.
+  [[nodiscard]] std::shared_ptr<void> guard_step();
+  /// The same for a save, a load or the like. `operation` must be a literal.
+  [[nodiscard]] std::shared_ptr<void> guard(const char* operation);
+  /// Whether this is the thread that stepped last, or before any step the one that made the
+  /// runtime. PyTorch replaces `.grad` with no lock, so no other thread may read it.
+  [[nodiscard]] bool trains_here() const;
+  /// Whether the caller is inside a forward pass, a backward pass or a step.
+  [[nodiscard]] bool training_now() const;
+  /// See `Engine::has_room`.
+  [[nodiscard]] bool has_room(std::int64_t bytes) const;
+  /// How many gradients backward passes have delivered.
+  [[nodiscard]] std::int64_t gradients_arrived() const;
   [[nodiscard]] std::int64_t batch_bytes() const;
   void end_iteration();
   void suspend();
+  /// Launches the updates that were put off, unless the runtime is closed.
+  void settle();
   /// Throws if the runtime is closed. Else it waits until all model data has its final values.
   void quiesce(const char* operation);
 
@@ -101,7 +119,10 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   std::shared_ptr<Units> units_;
   Clients<RuntimeClient> clients_;
   std::weak_ptr<Distribution> distribution_;
+  Gate gate_;
+  std::thread::id trainer_ = std::this_thread::get_id();
   std::int64_t weight_bytes_ = 0;
+  std::int64_t gradients_arrived_ = 0;
   bool closed_ = false;
 };
 

@@ -8,7 +8,7 @@
 namespace twinmem::detail {
 namespace {
 
-/// A compiled block writes through raw pointers, and tells of it only by the version counter.
+/// A custom kernel writes through a raw pointer, and tells of it at most by the version counter.
 void keep_raw_writes(const Units::Call& call) {
   for (std::size_t i = 0; i < call.tensors.size(); ++i) {
     if (version_of(call.tensors[i]) == call.versions[i]) continue;
@@ -63,13 +63,14 @@ Units::Call Units::enter(std::vector<at::Tensor> tensors) {
   auto pins = pin(tensors);
   std::vector<std::uint32_t> versions(tensors.size());
   std::transform(tensors.begin(), tensors.end(), versions.begin(), &version_of);
-  return {std::move(tensors), std::move(pins), device_.scope(), next_node_number(),
-          std::move(versions)};
+  return {std::move(tensors), std::move(pins),     device_.scope(),
+          next_node_number(), std::move(versions), presence_};
 }
 
 void Units::leave(Call call, const std::vector<at::Tensor>& outputs, bool pin_backward) {
   keep_raw_writes(call);
   call.pins.reset();
+  call.presence.reset();
   call.device_scope.reset();
   if (!pin_backward) call.tensors.clear();
   const auto finished = std::make_shared<const Call>(std::move(call));

@@ -23,6 +23,7 @@ class Units final : public EngineClient, public std::enable_shared_from_this<Uni
     std::uint64_t first_node = 0;
     /// The tensors' version counters at the start.
     std::vector<std::uint32_t> versions;
+    std::shared_ptr<void> presence;
   };
 
   explicit Units(Device device) : device_(std::move(device)) {}
@@ -31,6 +32,8 @@ class Units final : public EngineClient, public std::enable_shared_from_this<Uni
   /// With `pin_backward`, the tensors are pinned again when backward reaches one of `outputs`.
   void leave(Call call, const std::vector<at::Tensor>& outputs, bool pin_backward);
   void release_spare_pins() override;
+  /// Whether any thread is in the forward of a unit.
+  [[nodiscard]] bool inside_forward() const { return presence_.use_count() > 1; }
 
  private:
   /// One backward call, and the units that it is inside of.
@@ -46,6 +49,8 @@ class Units final : public EngineClient, public std::enable_shared_from_this<Uni
   void enter_backward(const std::shared_ptr<const Call>& call);
 
   Device device_;
+  /// Each running call holds a copy.
+  std::shared_ptr<void> presence_ = std::make_shared<bool>();
   std::vector<std::weak_ptr<Pins>> spare_pins_;
   std::vector<std::weak_ptr<Pass>> passes_;
 };

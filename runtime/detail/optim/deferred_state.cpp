@@ -115,7 +115,8 @@ void DeferredUpdates::make_state(const at::Tensor& weight) {
   watch_state(member);
 }
 
-void DeferredUpdates::load_state(const at::Tensor& weight, const WeightState& state) {
+void DeferredUpdates::load_state(const at::Tensor& weight, const WeightState& state,
+                                 Source source) {
   require_not_negative("step", static_cast<double>(state.step));
   const Busy busy(*this);
   Member& member = member_of(weight);
@@ -126,6 +127,7 @@ void DeferredUpdates::load_state(const at::Tensor& weight, const WeightState& st
     if (control_.step(member.index()) != 0) control_.set_step(member.index(), 0);
     return;
   }
+  if (source == Source::Saved) member.accept_weight();
   make_state(weight);
   for (const auto& [part, own] : member.state()) {
     const at::Tensor given = state.find(part.key);
@@ -137,6 +139,18 @@ void DeferredUpdates::load_state(const at::Tensor& weight, const WeightState& st
     }
   }
   control_.set_step(member.index(), state.step);
+}
+
+std::shared_ptr<void> DeferredUpdates::keep_masters() {
+  settle();
+  const Busy busy(*this);
+  for (Member& member : members_) member.reconcile();
+  ++masters_kept_;
+  return {nullptr, [self = shared_from_this()](void* /*nothing*/) {
+            const Lock lock;
+            --self->masters_kept_;
+            for (Member& member : self->members_) member.accept_weight();
+          }};
 }
 
 Progress DeferredUpdates::progress() const {

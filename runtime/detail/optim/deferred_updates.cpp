@@ -96,7 +96,7 @@ void DeferredUpdates::add(const std::vector<UpdateGroup>& groups) {
 
 void DeferredUpdates::attach(RuntimeCore& runtime) {
   const Lock lock;
-  std::int64_t extra_bytes = 0;
+  Growth growth;
   std::int64_t op_bytes = 0;
   const Member* largest = nullptr;
   for (const Member& member : members_) {
@@ -105,15 +105,20 @@ void DeferredUpdates::attach(RuntimeCore& runtime) {
     if (!weight.requires_grad() || (owner != nullptr && owner != &runtime)) continue;
     const std::int64_t gradient_bytes =
         weight.numel() * (options_.accumulate_in_fp32 ? 4 : weight.element_size());
-    if (!weight.grad().defined()) extra_bytes += gradient_bytes;
-    extra_bytes += member.state_bytes();
+    const auto add = [&](std::int64_t bytes) {
+      growth.bytes += bytes;
+      growth.largest_bytes = std::max(growth.largest_bytes, bytes);
+      ++growth.tensor_count;
+    };
+    if (!weight.grad().defined()) add(gradient_bytes);
+    for (const StatePart& part : member.parts()) add(part.bytes(weight.numel()));
     const std::int64_t bytes =
         weight.numel() * weight.element_size() + gradient_bytes + least_staging_bytes(member);
     if (bytes <= op_bytes) continue;
     op_bytes = bytes;
     largest = &member;
   }
-  if (largest != nullptr) runtime.check_training(extra_bytes, op_bytes, largest->weight());
+  if (largest != nullptr) runtime.check_training(growth, op_bytes, largest->weight());
   attached_ = runtime.weak_from_this();
   join(runtime);
 }
@@ -277,7 +282,26 @@ void DeferredUpdates::start_cpu_share() {
   cpu_share_.start(engine, chosen, control_, options_.seed);
 }
 
+/// Enters the gate of each runtime that manages one of the weights.
+std::vector<std::shared_ptr<void>> DeferredUpdates::guard_step(
+    const std::vector<UpdateGroup>& groups) {
+  const Lock lock;
+  std::vector<std::shared_ptr<RuntimeCore>> runtimes;
+  for (const UpdateGroup& group : groups) {
+    for (const at::Tensor& weight : group.weights) {
+      RuntimeCore* runtime = weight.defined() ? runtime_of(weight) : nullptr;
+      if (runtime == nullptr || (!runtimes.empty() && runtimes.back().get() == runtime)) continue;
+      runtimes.push_back(runtime->shared_from_this());
+    }
+  }
+  std::vector<std::shared_ptr<void>> guards;
+  guards.reserve(runtimes.size());
+  for (const auto& runtime : runtimes) guards.push_back(runtime->guard_step());
+  return guards;
+}
+
 void DeferredUpdates::step(const std::vector<UpdateGroup>& groups, const at::Tensor& outer_scale) {
+  const auto guards = guard_step(groups);
   settle();
   Updates updates;
   at::Tensor squared_norm;
@@ -322,12 +346,26 @@ void DeferredUpdates::run(Member& member) {
   if (member.pending->on_cpu) {
     cpu_share_.await(runtime->engine(), member);
   } else {
-    update_on_device(member, control_, options_.seed);
+    launch(member);
     watch_state(member);
   }
   member.pending.reset();
   member.needed_at = ++run_count_;
   if (--pending_count_ == 0) cpu_share_.finish_step();
+}
+
+void DeferredUpdates::launch(Member& member) {
+  // Training must meet the error, but nothing may keep the user from the weights.
+  const auto must_finish = [&] { return member.runtime() && !member.runtime()->training_now(); };
+  try {
+    update_on_device(member, control_, options_.seed);
+    return;
+  } catch (const OutOfMemoryError&) {
+    if (!must_finish()) throw;
+  } catch (const HostMemoryError&) {
+    if (!must_finish()) throw;
+  }
+  rescue_update(member, control_, options_.seed);
 }
 
 void DeferredUpdates::settle() {
@@ -359,9 +397,15 @@ void DeferredUpdates::before_use(Engine& engine, std::span<const Request> reques
           continue;
         }
         run(*member);
-        if (!write || role != Role::Weight) continue;
+        if (!write) continue;
         const Busy busy(*this);
-        member->before_outside_write();
+        if (role == Role::Weight && masters_kept_ == 0) member->before_outside_write();
+        // Whoever writes a remainder is loading it for the weight as that is now.
+        const at::Tensor remainder = member->remainder();
+        if (role == Role::State && engine.storages(request.id).size() == 1 && remainder.defined() &&
+            storage_key(remainder) == storage) {
+          member->accept_weight();
+        }
       }
     }
   }

@@ -98,8 +98,17 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   [[nodiscard]] WeightState state(const at::Tensor& weight);
   /// Makes the parts that are missing, as zeros.
   void make_state(const at::Tensor& weight);
+  enum class Source : std::uint8_t {
+    /// From a file or a state dict. Its remainder holds, whatever was written to the weight before.
+    Saved,
+    /// What `state` showed, which the user may have changed.
+    Shown
+  };
   /// Copies the values in. With no moments, the weight starts afresh.
-  void load_state(const at::Tensor& weight, const WeightState& state);
+  void load_state(const at::Tensor& weight, const WeightState& state, Source source);
+  /// While the token lives, what is written to the weights belongs to the state that was loaded, so
+  /// it clears no remainder. It lets the weights be loaded after the state.
+  [[nodiscard]] std::shared_ptr<void> keep_masters();
   [[nodiscard]] Progress progress() const;
   void load_progress(const Progress& progress);
   [[nodiscard]] const StepOptions& options() const { return options_; }
@@ -164,7 +173,10 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   Updates prepare_updates(const std::vector<UpdateGroup>& groups);
   void put_off(Updates updates);
   void start_cpu_share();
+  [[nodiscard]] std::vector<std::shared_ptr<void>> guard_step(
+      const std::vector<UpdateGroup>& groups);
   void run(Member& member);
+  void launch(Member& member);
   void run_before_alias(Member& member);
 
   void before_use(Engine& engine, std::span<const Request> requests) override;
@@ -184,6 +196,7 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   at::Tensor last_norm_;
   std::atomic<std::int64_t> pending_count_{0};
   std::int64_t run_count_ = 0;
+  int masters_kept_ = 0;
   bool busy_ = false;
 };
 

@@ -229,6 +229,23 @@ void update_on_device(Slot& slot, const StepControl& control, std::uint32_t seed
   update_in_slices(slot, engine, control, seed);
 }
 
+void rescue_update(Slot& slot, const StepControl& control, std::uint32_t seed) {
+  Engine& engine = slot.runtime()->engine();
+  const std::shared_ptr<void> overdraft = engine.overdraw_host();
+  try {
+    update_on_device(slot, control, seed);
+  } catch (const OutOfMemoryError&) {
+    const bool managed = locate(slot.values()) && locate(slot.pending->gradient);
+    if (!managed || !slot.rule()->runs_on_cpu() || slot.pending->computed_slices > 0 ||
+        state_in_use(slot)) {
+      throw;
+    }
+    const HostArena::Lease decided = engine.copy_to_host(control.decided());
+    update_on_cpu(slot, *decided, seed);
+    engine.wait(*slot.pending->on_cpu);
+  }
+}
+
 void update_on_cpu(Slot& slot, HostBuffer& decided, std::uint32_t seed) {
   Engine& engine = slot.runtime()->engine();
   slot.reconcile();

@@ -19,6 +19,10 @@ std::int64_t least_staging_bytes(const Slot& slot);
 /// stays on the host and passes through in slices. After a failure the call can be repeated.
 void update_on_device(Slot& slot, const StepControl& control, std::uint32_t seed);
 
+/// Runs an update that has found no memory, because the user wants to read, save or close. It may
+/// pass host_limit, and uses the CPU if the device is full.
+void rescue_update(Slot& slot, const StepControl& control, std::uint32_t seed);
+
 /// Queues the update on the CPU stream, on host copies, and notes that in the pending update.
 /// `decided` is the queued copy of `StepControl::decided`.
 void update_on_cpu(Slot& slot, HostBuffer& decided, std::uint32_t seed);

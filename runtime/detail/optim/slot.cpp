@@ -99,7 +99,8 @@ void Slot::bind(RuntimeCore* fallback) {
     return;
   }
   runtime_ = owner->weak_from_this();
-  if (!locate(weight_) || (weight_.grad().defined() && !locate(weight_.grad()))) {
+  if (!locate(weight_) ||
+      (owner->trains_here() && weight_.grad().defined() && !locate(weight_.grad()))) {
     owner->take_weights({weight_});
   }
   const bool comparable = values().dtype() == weight_.dtype() && same_layout(values(), weight_);
@@ -231,6 +232,16 @@ void Slot::before_outside_write() {
   const absl::Cleanup unpin = [&] { engine.unpin(id); };
   const at::Tensor copy = bytes_of(engine.make_storage(id)).view(at::kShort);
   values_before_ = copy.copy_(raw_elements(values(), at::kShort));
+}
+
+void Slot::accept_weight() {
+  values_before_.reset();
+  version_ = version_of(weight_);
+  // An assignment to `.data` is otherwise noticed as a write by the next `bind`.
+  const bool comparable = values().dtype() == weight_.dtype() && same_layout(values(), weight_);
+  if (values_.defined() && comparable && locate(weight_) && !distribution_of(weight_)) {
+    values_ = raw_alias(weight_);
+  }
 }
 
 void Slot::reconcile() {

@@ -81,6 +81,10 @@ class Slot {
   void before_outside_write();
   /// Clears the remainder of each element that differs from that copy.
   void reconcile();
+  /// The remainder belongs to the values that the weight has now, whoever wrote them.
+  void accept_weight();
+  /// Undefined if there is none.
+  [[nodiscard]] at::Tensor remainder() const;
   /// Whether the weight, its gradient or its state can be read or written without the engine
   /// hearing of it. The update cannot be put off then.
   [[nodiscard]] bool unguarded() const;
@@ -88,8 +92,6 @@ class Slot {
   std::optional<PendingUpdate> pending;
 
  private:
-  /// Undefined if there is none.
-  [[nodiscard]] at::Tensor remainder() const;
   at::Tensor make_part(const StatePart& part, Place place);
   void conform_state();
   void follow_version();

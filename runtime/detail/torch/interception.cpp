@@ -51,8 +51,8 @@ class LocalRun {
     const bool watched = (info_.makes_like || info_.splits) && RuntimeCore::adopting();
     const c10::IValue source = watched ? arguments(stack).front() : c10::IValue();
     Pins pins;
-    if (!info_.passes) pin(arguments(stack), pins);
-    op_.redispatchBoxed(below_, &stack);
+    const auto run_op = [&] { op_.redispatchBoxed(below_, &stack); };
+    info_.passes || pin(arguments(stack), pins) ? run_op() : pins.run_in_place(run_op);
     if (info_.collective) {
       hold_until_done(std::move(pins), results(stack));
       return;
@@ -68,7 +68,8 @@ class LocalRun {
     }
   }
 
-  void pin(c10::ArrayRef<c10::IValue> values, Pins& pins) const {
+  /// Returns false if the op is to read its one managed tensor where that is.
+  bool pin(c10::ArrayRef<c10::IValue> values, Pins& pins) const {
     const Lock lock;
     absl::InlinedVector<TensorAccess, 8> uses;
     for (std::size_t i = 0; i < values.size(); ++i) {
@@ -77,7 +78,27 @@ class LocalRun {
     }
     add_uses(pins, uses);
     release_finished_collectives();
-    pins.acquire();
+    try {
+      pins.acquire();
+      return true;
+    } catch (const OutOfMemoryError&) {
+      if (!is_plain_read(uses, pins)) throw;
+    } catch (const HostMemoryError&) {
+      if (!is_plain_read(uses, pins)) throw;
+    }
+    return false;
+  }
+
+  /// Such a read must work when all memory is full, so that the user can get the weights out.
+  [[nodiscard]] bool is_plain_read(std::span<const TensorAccess> uses, const Pins& pins) const {
+    int managed = 0;
+    for (const auto& [tensor, access] : uses) {
+      if (!locate(*tensor)) continue;
+      const RuntimeCore* runtime = runtime_of(*tensor);
+      if (access != Access::Read || runtime == nullptr || runtime->training_now()) return false;
+      ++managed;
+    }
+    return managed == 1 && !info_.collective && pins.can_run_in_place();
   }
 
   /// An array would go on pointing at memory that an eviction frees. Only the emulated device lets
@@ -171,13 +192,6 @@ void announce_reads(const OpCall& call) {
       if (const Managed found = locate(tensor)) found.engine->announce({found.id, Access::Read});
     });
   }
-}
-
-std::shared_ptr<Distribution> distribution_for(const OpCall& call) {
-  for (const RuntimeCore* runtime : open_runtimes()) {
-    if (auto found = runtime->distribution(); found && found->concerns(call)) return found;
-  }
-  return nullptr;
 }
 
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {

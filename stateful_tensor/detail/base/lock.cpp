@@ -1,4 +1,6 @@
+#include <cxxabi.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <utility>
@@ -50,8 +52,14 @@ void* before_blocking() {
   return language.before_blocking != nullptr ? language.before_blocking() : nullptr;
 }
 
-void after_blocking(void* state) {
-  if (state != nullptr) language.after_blocking(state);
+/// `fresh` is a mutex that the thread has just taken, and under which it has done nothing yet.
+void after_blocking(void* state, Mutex* fresh = nullptr) {
+  try {
+    if (state != nullptr) language.after_blocking(state);
+  } catch (const abi::__forced_unwind&) {
+    if (fresh != nullptr) fresh->unlock();
+    park_thread();
+  }
 }
 
 }  // namespace
@@ -78,7 +86,7 @@ Lock::Lock() {
   if (depth == 0 && !mutex.try_lock()) {
     void* const state = before_blocking();
     mutex.lock();
-    after_blocking(state);
+    after_blocking(state, &mutex);
   }
   ++depth;
 }
@@ -103,6 +111,14 @@ void Lock::check_not_held(std::source_location where) {
 void Lock::run_when_idle(std::function<void()> work) noexcept {
   const Lock lock;
   shared()->deferred.push_back(std::move(work));
+}
+
+void park_thread() {
+  if (depth > 0) {
+    forked = true;
+    shared()->mutex.unlock();
+  }
+  while (true) pause();
 }
 
 bool in_forked_child() {

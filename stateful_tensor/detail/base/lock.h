@@ -51,7 +51,12 @@ class TWINMEM_API Lock {
   static void run_when_idle(std::function<void()> work) noexcept;
 };
 
+/// Stops this thread for good, and gives up the Lock if it holds it. It is for a daemon thread that
+/// Python is ending at exit: unwinding that through a destructor would abort the process.
+[[noreturn]] TWINMEM_API void park_thread();
+
 /// True in a process forked from one that used twinmem. It has neither our threads nor the device.
+/// It is also true at exit once a thread was parked in the middle of an operation.
 TWINMEM_API bool in_forked_child();
 
 /// A deleter for an object that needs the Lock to be destroyed, and that any thread may drop. A

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdlib>
+#include <cstring>
 #include <tuple>
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -11,6 +13,7 @@
 
 #include <twinmem/stateful_tensor/detail/backend.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
+#include <twinmem/stateful_tensor/detail/cuda/cuda_pages.h>
 #include <twinmem/stateful_tensor/detail/cuda/slack.h>
 #include <twinmem/stateful_tensor/detail/torch/cuda_allocator.h>
 #include <twinmem/stateful_tensor/detail/torch/cuda_cache.h>
@@ -38,16 +41,46 @@ bool pageable(const void* data) {
   return attributes.type == cudaMemoryTypeUnregistered;
 }
 
+/// TWINMEM_WITHOUT lists features of the driver that twinmem should take to be missing.
+bool is_turned_off(const char* feature) {
+  const char* listed = std::getenv("TWINMEM_WITHOUT");
+  return listed != nullptr && std::strstr(listed, feature) != nullptr;
+}
+
+bool register_host(void* data, std::size_t bytes) {
+  const unsigned flags = cudaHostRegisterPortable | cudaHostRegisterMapped;
+  if (cudaHostRegister(data, bytes, flags) == cudaSuccess) return true;
+  std::ignore = cudaGetLastError();
+  return false;
+}
+
+/// Whether the device addresses registered memory by its host pointer. Under WSL2 it does not.
+bool can_register(int device) {
+  int supported = 0;
+  int same_address = 0;
+  check(cudaDeviceGetAttribute(&supported, cudaDevAttrHostRegisterSupported, device),
+        "cudaDeviceGetAttribute");
+  check(cudaDeviceGetAttribute(&same_address, cudaDevAttrCanUseHostPointerForRegisteredMem, device),
+        "cudaDeviceGetAttribute");
+  return supported != 0 && same_address != 0 && !is_turned_off("host_register");
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int index)
       : index_(static_cast<c10::DeviceIndex>(index)), room_(attach_cuda_room(index, gauge_)) {
-    prefer_expandable_segments();
     const CUDAGuard guard(index_);
     std::size_t free = 0;
     std::size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
     total_bytes_ = static_cast<std::int64_t>(total);
+    registers_ = can_register(index);
+    if (!is_turned_off("virtual_memory") && can_map_cuda_pages(index_, total)) {
+      prefer_expandable_segments();
+    } else {
+      log(LogLevel::Warning, "the driver cannot map memory page by page, so twinmem leaves ",
+          "expandable segments off. More of the GPU's memory will be lost to fragmentation");
+    }
     // Ours alone: PyTorch's pool would hand the same streams to other users.
     for (std::size_t i = 1; i < kStreamCount; ++i) {
       check(cudaStreamCreateWithFlags(&streams_.at(i), cudaStreamNonBlocking), "cudaStreamCreate");
@@ -122,21 +155,24 @@ class CudaBackend final : public Backend {
     const CUDAGuard guard(index_);
     // A fork would copy pinned pages at once, for every worker of a DataLoader.
     madvise(data, bytes, MADV_DONTFORK);
-    if (cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped) !=
-        cudaSuccess) {
-      std::ignore = cudaGetLastError();
-      pinning_failed_ = true;
-      return false;
-    }
-    void* seen_by_device = nullptr;
-    check(cudaHostGetDevicePointer(&seen_by_device, data, 0), "cudaHostGetDevicePointer");
-    if (seen_by_device != data) {
-      unpin(data, bytes);
-      fail<DeviceError>(name(),
-                        " cannot address pinned memory by its host pointer, as twinmem needs");
-    }
-    return true;
+    const bool pinned = registers_ && register_host(data, bytes);
+    pinning_failed_ = pinning_failed_ || !pinned;
+    return pinned;
   }
+
+  void* allocate_pinned(std::int64_t bytes) override {
+    if (registers_) return nullptr;
+    const CUDAGuard guard(index_);
+    void* data = nullptr;
+    if (cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped) == cudaSuccess) {
+      return data;
+    }
+    std::ignore = cudaGetLastError();
+    return nullptr;
+  }
+
+  void free_pinned(void* data) override { check(cudaFreeHost(data), "cudaFreeHost"); }
+  [[nodiscard]] bool addresses_host() const override { return !pinning_failed_; }
 
   void unpin(void* data, std::int64_t /*bytes*/) override {
     const CUDAGuard guard(index_);
@@ -243,6 +279,7 @@ class CudaBackend final : public Backend {
   Event handover_ = nullptr;
   std::int64_t asked_cap_bytes_ = 0;
   Slack slack_;
+  bool registers_ = true;
   bool pinning_failed_ = false;
 };
 

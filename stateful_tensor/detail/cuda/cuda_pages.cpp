@@ -2,12 +2,14 @@
 #include <bit>
 #include <tuple>
 
+#include <absl/cleanup/cleanup.h>
 #include <c10/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 #include <twinmem/stateful_tensor/detail/cuda/cuda_pages.h>
 
 namespace twinmem::detail {
@@ -36,7 +38,9 @@ Function* find(const char* name) {
 struct Driver {
   TWINMEM_DRIVER_CALL(cuMemAddressFree);
   TWINMEM_DRIVER_CALL(cuMemAddressReserve);
+  TWINMEM_DRIVER_CALL(cuMemCreate);
   TWINMEM_DRIVER_CALL(cuMemGetAccess);
+  TWINMEM_DRIVER_CALL(cuMemGetAllocationGranularity);
   TWINMEM_DRIVER_CALL(cuMemMap);
   TWINMEM_DRIVER_CALL(cuMemRelease);
   TWINMEM_DRIVER_CALL(cuMemRetainAllocationHandle);
@@ -171,6 +175,32 @@ void CudaMapping::wait_until_idle() {
 }
 
 }  // namespace
+
+bool can_map_cuda_pages(c10::DeviceIndex device, std::size_t card_bytes) try {
+  const CUmemLocation location{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
+  const CUmemAllocationProp wanted{.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = location};
+  std::size_t page = 0;
+  check(driver().cuMemGetAllocationGranularity(&page, &wanted, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+        "cuMemGetAllocationGranularity");
+  const std::size_t span = (card_bytes + card_bytes / 8) / page * page;
+  CUdeviceptr address = 0;
+  check(driver().cuMemAddressReserve(&address, span, 0, 0, 0), "cuMemAddressReserve");
+  const absl::Cleanup free_addresses = [&] { driver().cuMemAddressFree(address, span); };
+  CUmemGenericAllocationHandle handle = 0;
+  const CUresult created = driver().cuMemCreate(&handle, page, &wanted, 0);
+  // A card that is full says nothing about its driver.
+  if (created == CUDA_ERROR_OUT_OF_MEMORY) return true;
+  check(created, "cuMemCreate");
+  const absl::Cleanup release = [&] { driver().cuMemRelease(handle); };
+  check(driver().cuMemMap(address, page, 0, handle, 0), "cuMemMap");
+  const absl::Cleanup unmap = [&] { driver().cuMemUnmap(address, page); };
+  const CUmemAccessDesc access{location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  check(driver().cuMemSetAccess(address, page, &access, 1), "cuMemSetAccess");
+  return true;
+} catch (const DeviceError& error) {
+  log(LogLevel::Info, error.what());
+  return false;
+}
 
 std::vector<Page> whole_cuda_pages(const void* data, std::size_t bytes) {
   const auto start = std::bit_cast<std::uintptr_t>(data);

@@ -121,8 +121,10 @@ void CudaRoom::with_room(std::int64_t bytes, absl::FunctionRef<void()> attempt) 
       attempt();
       gauge_->report(measure());
       return;
-    } catch (const c10::OutOfMemoryError&) {
-      if (!finish_flush(cache_->levels()) && !reclaim(wanted)) throw;
+    } catch (c10::OutOfMemoryError& error) {
+      if (finish_flush(cache_->levels()) || reclaim(wanted)) continue;
+      if (!gauge_->prefetching()) error.add_context(gauge_->explain(bytes));
+      throw;
     }
   }
 }

@@ -132,11 +132,10 @@ c10::DataPtr EmulatedPool::allocate(std::int64_t bytes) {
     } else if (gauge_->reclaim(excess)) {
       before = allocated_bytes;
     } else {
-      fail<OutOfMemoryError>("the emulated device is out of memory. ", format_bytes(bytes),
-                             " were asked for, ", format_bytes(before), " of its ",
-                             format_bytes(cap_bytes),
-                             " are in use, and no model data can be "
-                             "evicted. Raise the memory limit or use a smaller batch");
+      fail<OutOfMemoryError>(
+          "the emulated device is out of memory. ", format_bytes(bytes), " were asked for, ",
+          format_bytes(before), " of its ", format_bytes(cap_bytes),
+          " are in use, and no model data can be evicted. ", gauge_->explain(bytes));
     }
   }
   try {

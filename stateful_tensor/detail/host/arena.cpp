@@ -1,11 +1,5 @@
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <system_error>
-
-#include <ATen/Parallel.h>
+#include <bit>
 
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
@@ -17,48 +11,28 @@
 namespace twinmem::detail {
 namespace {
 
-constexpr std::int64_t kHugePageBytes = std::int64_t{2} << 20;
+constexpr std::int64_t kMostSlabBytes = std::int64_t{2} << 20;
+/// Under a small limit, slabs are this part of it, so that their unused ends do not eat it up.
+constexpr std::int64_t kSlabsPerLimit = 64;
 constexpr std::int64_t kLeastOwnMappingBytes = std::int64_t{256} << 10;
+constexpr std::int64_t kClassesPerDoubling = 16;
 /// Left to the rest of the process, so that it gets an error from us and not a kill from the
 /// kernel.
 constexpr std::int64_t kReserveBytes = std::int64_t{256} << 20;
 
-std::int64_t page_bytes() {
-  static const std::int64_t bytes = sysconf(_SC_PAGESIZE);
-  return bytes;
-}
-
-/// Maps `bytes` at a huge page's boundary, or returns null.
-char* map_aligned(std::int64_t bytes) {
-  const std::int64_t padding = bytes >= kHugePageBytes ? kHugePageBytes : 0;
-  void* mapped =
-      mmap(nullptr, bytes + padding, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  auto* data = static_cast<char*>(mapped);
-  if (padding == 0) return data;
-  const auto address = reinterpret_cast<std::intptr_t>(data);
-  const std::int64_t before = round_up(address, kHugePageBytes) - address;
-  if (before > 0) munmap(data, before);
-  munmap(data + before + bytes, padding - before);
-  madvise(data + before, bytes, MADV_HUGEPAGE);
-  return data + before;
-}
-
-/// Faulting pages in on all threads is several times faster than leaving it to the pinning.
-void touch(char* data, std::int64_t bytes) {
-  const std::int64_t page = page_bytes();
-  at::parallel_for(0, bytes / page, kHugePageBytes / page,
-                   [&](std::int64_t begin, std::int64_t end) {
-                     for (std::int64_t i = begin; i < end; ++i)
-                       static_cast<volatile char*>(data)[i * page] = 0;
-                   });
+/// The step between the size classes near `bytes`.
+std::int64_t class_step(std::int64_t bytes) {
+  if (bytes >= kLeastOwnMappingBytes) return host_page_bytes();
+  const auto power = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(bytes)));
+  return std::max(HostArena::kAlignment, power / kClassesPerDoubling);
 }
 
 }  // namespace
 
 void HostArena::Return::operator()(HostBuffer* buffer) const {
   const Lock lock;
-  arena->free_bytes_ += buffer->bytes;
+  arena->used_bytes_ -= buffer->bytes;
+  --arena->mappings_.at(buffer->mapping).leases;
   arena->free_by_size_[buffer->bytes].emplace_back(buffer);
 }
 
@@ -67,7 +41,7 @@ HostArena::~HostArena() {
   const Lock lock;
   try {
     device_->streams().synchronize();
-    while (!mappings_.empty()) unmap(mappings_.begin()->first);
+    for (const auto& [data, mapping] : mappings_) unmap_host(device_->backend(), mapping.memory);
   } catch (const std::exception& error) {
     log(LogLevel::Info, "could not release pinned memory: ", error.what());
   }
@@ -77,87 +51,122 @@ std::int64_t HostArena::unmapped_room_bytes() {
   return std::max<std::int64_t>(available_host_bytes() - kReserveBytes, 0);
 }
 
-void HostArena::check_room(std::int64_t bytes) {
+std::int64_t HostArena::bytes_for(std::int64_t bytes, std::int64_t typical_bytes) {
+  typical_bytes = std::max<std::int64_t>(typical_bytes, 1);
+  const std::int64_t rounded =
+      bytes + divide_up(bytes, typical_bytes) * std::max(kAlignment, class_step(typical_bytes) / 2);
+  return rounded + std::min(2 * rounded / kSlabsPerLimit, 2 * kMostSlabBytes);
+}
+
+bool HostArena::has_room(std::int64_t bytes) const {
+  return bytes <= mapped_bytes_ ||
+         (bytes <= limit_bytes_ && bytes - mapped_bytes_ <= unmapped_room_bytes());
+}
+
+std::shared_ptr<void> HostArena::overdraw() {
+  ++overdrafts_;
+  return {nullptr, [self = shared_from_this()](void* /*nothing*/) { --self->overdrafts_; }};
+}
+
+bool HostArena::make_room(std::int64_t bytes) {
   const auto fits = [&] {
     return mapped_bytes_ + bytes <= limit_bytes_ && bytes <= unmapped_room_bytes();
   };
   // Free buffers of sizes that are no longer asked for must not pile up.
-  if (free_bytes_ <= peak_used_bytes_ && fits()) return;
+  const bool piled_up = mapped_bytes_ - used_bytes_ > peak_used_bytes_ + kMostSlabBytes;
+  if (!piled_up && fits()) return true;
   trim();
-  if (fits()) return;
-  fail<HostMemoryError>(
-      "cannot get ", format_bytes(bytes), " more of host memory for model data, which holds ",
-      format_bytes(mapped_bytes_), " there: ",
-      mapped_bytes_ + bytes > limit_bytes_
-          ? text("host_limit is ", format_bytes(limit_bytes_))
-          : text("only ", format_bytes(available_host_bytes()), " of RAM is available"),
-      ". Allow more host memory or more device memory");
+  if (fits()) return true;
+  if (overdrafts_ == 0 || bytes > available_host_bytes()) return false;
+  if (!std::exchange(warned_overdraft_, true)) {
+    log(LogLevel::Warning,
+        "the host is full, but the updates of the last step must run before its ",
+        "weights can be read or saved. They take more host memory than is allowed");
+  }
+  return true;
 }
 
 char* HostArena::map(std::int64_t bytes) {
-  check_room(bytes);
-  char* data = map_aligned(bytes);
-  if (data == nullptr) {
-    const std::string cause = std::generic_category().message(errno);
-    fail<HostMemoryError>("cannot map ", format_bytes(bytes), " of host memory: ", cause);
-  }
-  touch(data, bytes);
-  const bool pinned = device_->backend().pin(data, bytes);
-  if (!pinned && !std::exchange(warned_unpinned_, true)) {
+  const HostMapping memory = map_host(device_->backend(), bytes);
+  if (!memory.pinned && !std::exchange(warned_unpinned_, true)) {
     log(LogLevel::Warning, "could not pin host memory beyond ", format_bytes(mapped_bytes_),
         ". Training goes on, with slower copies");
   }
-  mappings_[data] = {bytes, pinned};
+  mappings_[memory.data] = {memory};
   mapped_bytes_ += bytes;
-  return data;
+  return memory.data;
 }
 
-void HostArena::unmap(char* data) {
-  const Mapping mapping = mappings_.extract(data).mapped();
-  mapped_bytes_ -= mapping.bytes;
-  if (mapping.pinned) device_->backend().unpin(data, mapping.bytes);
-  munmap(data, mapping.bytes);
+std::unique_ptr<HostBuffer> HostArena::reuse(std::int64_t least_bytes, std::int64_t most_bytes) {
+  const auto found = free_by_size_.lower_bound(least_bytes);
+  if (found == free_by_size_.end() || found->first > most_bytes) return nullptr;
+  std::unique_ptr<HostBuffer> buffer = std::move(found->second.back());
+  found->second.pop_back();
+  if (found->second.empty()) free_by_size_.erase(found);
+  return buffer;
+}
+
+std::unique_ptr<HostBuffer> HostArena::make(std::int64_t bytes) {
+  const bool small = bytes < kLeastOwnMappingBytes;
+  if (small && bytes <= slab_left_bytes_) {
+    slab_left_bytes_ -= bytes;
+    char* data = std::exchange(slab_next_, slab_next_ + bytes);
+    return std::make_unique<HostBuffer>(HostBuffer{.data = data, .bytes = bytes, .mapping = slab_});
+  }
+  // A slab holds a whole number of such buffers, since more of the same size are likely to come.
+  const std::int64_t usual = small ? std::min(kMostSlabBytes, limit_bytes_ / kSlabsPerLimit) : 0;
+  const std::int64_t mapped =
+      round_up(std::max<std::int64_t>(usual / bytes, 1) * bytes, host_page_bytes());
+  if (!make_room(mapped)) return nullptr;
+  char* data = map(mapped);
+  if (mapped - bytes > slab_left_bytes_) {
+    slab_ = data;
+    slab_next_ = data + bytes;
+    slab_left_bytes_ = mapped - bytes;
+  }
+  return std::make_unique<HostBuffer>(HostBuffer{.data = data, .bytes = bytes, .mapping = data});
 }
 
 HostArena::Lease HostArena::allocate(std::int64_t bytes) {
   Lock::check_held();
-  const bool large = bytes >= kLeastOwnMappingBytes;
-  bytes = round_up(std::max<std::int64_t>(bytes, 1), large ? page_bytes() : kAlignment);
-  std::unique_ptr<HostBuffer> buffer;
-  if (auto& free = free_by_size_[bytes]; !free.empty()) {
-    buffer = std::move(free.back());
-    free.pop_back();
-    free_bytes_ -= bytes;
-  } else if (bytes >= kLeastOwnMappingBytes) {
-    buffer = std::make_unique<HostBuffer>(HostBuffer{.data = map(bytes), .bytes = bytes});
-  } else {
-    if (slab_left_bytes_ < bytes) {
-      // Under a small limit, slabs are small too, so that their unused ends do not eat it up.
-      const std::int64_t slab_bytes =
-          round_up(std::max(bytes, std::min(kHugePageBytes, limit_bytes_ / 64)), page_bytes());
-      slab_next_ = map(slab_bytes);
-      slab_left_bytes_ = slab_bytes;
-    }
-    buffer = std::make_unique<HostBuffer>(HostBuffer{.data = slab_next_, .bytes = bytes});
-    slab_next_ += bytes;
-    slab_left_bytes_ -= bytes;
+  bytes = std::max<std::int64_t>(bytes, 1);
+  bytes = round_up(bytes, class_step(bytes));
+  std::unique_ptr<HostBuffer> buffer = reuse(bytes, bytes);
+  if (!buffer) buffer = make(bytes);
+  // What is still free after a trim lies in slabs that are partly in use.
+  if (!buffer) buffer = reuse(bytes, kLeastOwnMappingBytes);
+  if (!buffer) {
+    fail<HostMemoryError>(
+        "cannot get ", format_bytes(bytes), " more of host memory for model data, which holds ",
+        format_bytes(mapped_bytes_), " there: ",
+        limit_bytes_ - mapped_bytes_ < unmapped_room_bytes()
+            ? text("host_limit is ", format_bytes(limit_bytes_))
+            : text("only ", format_bytes(available_host_bytes()), " of RAM is available"),
+        ". Allow more host memory or more device memory");
   }
-  peak_used_bytes_ = std::max(peak_used_bytes_, mapped_bytes_ - free_bytes_);
+  ++mappings_.at(buffer->mapping).leases;
+  used_bytes_ += buffer->bytes;
+  peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes_);
   return {buffer.release(), Return{shared_from_this()}};
 }
 
 void HostArena::trim() {
   Lock::check_held();
-  bool waited = false;
+  const auto idle = [](const auto& entry) { return entry.second.leases == 0; };
+  if (std::ranges::none_of(mappings_, idle)) return;
+  device_->streams().synchronize();
   for (auto& [bytes, buffers] : free_by_size_) {
-    if (bytes < kLeastOwnMappingBytes || buffers.empty()) continue;
-    if (!std::exchange(waited, true)) device_->streams().synchronize();
-    for (; !buffers.empty(); buffers.pop_back()) {
-      unmap(buffers.back()->data);
-      free_bytes_ -= bytes;
-    }
+    std::erase_if(buffers, [&](const auto& each) { return idle(*mappings_.find(each->mapping)); });
   }
   absl::erase_if(free_by_size_, [](const auto& entry) { return entry.second.empty(); });
+  for (auto next = mappings_.begin(); next != mappings_.end();) {
+    const auto at = next++;
+    if (!idle(*at)) continue;
+    const HostMapping memory = mappings_.extract(at).mapped().memory;
+    if (memory.data == slab_) slab_left_bytes_ = 0;
+    mapped_bytes_ -= memory.bytes;
+    unmap_host(device_->backend(), memory);
+  }
 }
 
 }  // namespace twinmem::detail

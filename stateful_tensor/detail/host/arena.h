@@ -4,9 +4,11 @@
 #include <memory>
 #include <vector>
 
+#include <absl/container/btree_map.h>
 #include <absl/container/flat_hash_map.h>
 
 #include <twinmem/stateful_tensor/detail/device_state.h>
+#include <twinmem/stateful_tensor/detail/host/pinned.h>
 
 namespace twinmem::detail {
 
@@ -17,11 +19,13 @@ struct HostBuffer {
   Fence reader;
   Fence writer;
   Fence worker;
+  /// The start of the mapping that it lies in.
+  char* mapping = nullptr;
 };
 
-/// Pinned memory in exact sizes. A large buffer is a mapping of its own, and small ones share
-/// slabs. A freed buffer is kept for the next of its size, since a training loop asks for the same
-/// sizes again and pinning is slow. Calls need the Lock.
+/// Pinned memory. A large buffer is a mapping of its own, in whole pages. Small ones come in size
+/// classes and share slabs. A freed buffer is kept for the next of its size, since a training loop
+/// asks for the same sizes again and pinning is slow. Calls need the Lock.
 class HostArena : public std::enable_shared_from_this<HostArena> {
  public:
   static constexpr std::int64_t kAlignment = 512;
@@ -41,8 +45,14 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
 
   /// Throws HostMemoryError.
   Lease allocate(std::int64_t bytes);
-  /// Returns the free large buffers to the system. It waits for the device if there are any.
+  /// Returns the mappings that nobody uses to the system. It waits for the device if there are any.
   void trim();
+  /// While the token lives, `allocate` may pass the limit, with a warning.
+  [[nodiscard]] std::shared_ptr<void> overdraw();
+  /// Whether the arena could hold `bytes` in all.
+  [[nodiscard]] bool has_room(std::int64_t bytes) const;
+  /// About how much it maps to hold `bytes` in buffers of a typical size.
+  [[nodiscard]] static std::int64_t bytes_for(std::int64_t bytes, std::int64_t typical_bytes);
   /// How much more the machine can spare, whatever the limit.
   [[nodiscard]] static std::int64_t unmapped_room_bytes();
   [[nodiscard]] std::int64_t limit_bytes() const { return limit_bytes_; }
@@ -50,23 +60,29 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
 
  private:
   struct Mapping {
-    std::int64_t bytes = 0;
-    bool pinned = false;
+    HostMapping memory;
+    std::int64_t leases = 0;
   };
 
+  bool make_room(std::int64_t bytes);
   char* map(std::int64_t bytes);
-  void unmap(char* data);
-  void check_room(std::int64_t bytes);
+  /// These two return null if they cannot.
+  std::unique_ptr<HostBuffer> reuse(std::int64_t least_bytes, std::int64_t most_bytes);
+  std::unique_ptr<HostBuffer> make(std::int64_t bytes);
 
   std::shared_ptr<DeviceState> device_;
   std::int64_t limit_bytes_;
   absl::flat_hash_map<char*, Mapping> mappings_;
-  absl::flat_hash_map<std::int64_t, std::vector<std::unique_ptr<HostBuffer>>> free_by_size_;
+  absl::btree_map<std::int64_t, std::vector<std::unique_ptr<HostBuffer>>> free_by_size_;
+  /// The slab that new small buffers are cut from.
+  char* slab_ = nullptr;
   char* slab_next_ = nullptr;
   std::int64_t slab_left_bytes_ = 0;
   std::int64_t mapped_bytes_ = 0;
-  std::int64_t free_bytes_ = 0;
+  std::int64_t used_bytes_ = 0;
   std::int64_t peak_used_bytes_ = 0;
+  int overdrafts_ = 0;
+  bool warned_overdraft_ = false;
   bool warned_unpinned_ = false;
 };
 

@@ -1,6 +1,9 @@
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <fstream>
+#include <random>
 
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/host/arena.h>
@@ -59,5 +62,31 @@ TEST_CASE("more host memory than the machine has is refused with the figures") {
   const twinmem::detail::Lock lock;
   const auto arena = std::make_shared<twinmem::detail::HostArena>(device.state(), INT64_MAX);
   CHECK_FAILS(arena->allocate(std::int64_t{1} << 50), HostMemoryError, "of RAM is available");
+  CHECK(arena->mapped_bytes() == 0);
+}
+
+TEST_CASE("buffers of random and drifting sizes never overlap, and never exhaust the arena") {
+  std::mt19937 random(GENERATE(range(0, 5)));
+  const Device device("emulated");
+  const detail::Lock lock;
+  constexpr std::int64_t kLimit = 32 * kMiB;
+  const auto arena = std::make_shared<detail::HostArena>(device.state(), kLimit);
+  std::array<detail::HostArena::Lease, 12> leases;
+  for (int turn = 0; turn < 3000; ++turn) {
+    const std::int64_t most = std::int64_t{1024} << (turn / 100 % 11);
+    const auto bytes = static_cast<std::int64_t>(1 + random() % most);
+    detail::HostArena::Lease& lease = leases.at(random() % leases.size());
+    lease.reset();
+    detail::HostArena::Lease made = arena->allocate(bytes);
+    const auto overlaps = [&](const auto& other) {
+      return other && other->data < made->data + made->bytes &&
+             made->data < other->data + other->bytes;
+    };
+    REQUIRE((made->bytes >= bytes && std::ranges::none_of(leases, overlaps)));
+    REQUIRE(arena->mapped_bytes() <= kLimit);
+    lease = std::move(made);
+  }
+  leases = {};
+  arena->trim();
   CHECK(arena->mapped_bytes() == 0);
 }

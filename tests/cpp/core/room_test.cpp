@@ -38,6 +38,7 @@ class Card final : public detail::Reclaimer {
 
   [[nodiscard]] std::int64_t reclaimable_bytes() const override { return 0; }
   [[nodiscard]] bool prefetching() const override { return in_prefetch; }
+  [[nodiscard]] std::string explain(std::int64_t /*asked_bytes*/) const override { return "why"; }
   std::int64_t reclaim(std::int64_t bytes) override {
     asked.push_back(bytes);
     std::int64_t freed = 0;
@@ -155,7 +156,7 @@ TEST_CASE("nothing is evicted during a graph's capture") {
   card.evictable.push_back(std::move(card.pinned[0]));
   card.room.pool_opened();
   card.cache.in_capture = true;
-  CHECK_THROWS_AS(card.take(40 * kMiB), c10::OutOfMemoryError);
+  CHECK_FAILS(card.take(40 * kMiB), c10::OutOfMemoryError, "why");
   card.cache.in_capture = false;
   CHECK_NOTHROW(card.take(40 * kMiB));
 }

@@ -56,6 +56,7 @@ class Filler:
             )
         self._found = found
         self._reader.check([part.piece() for part in found], convert=True)
+        self._reader.check_index()
         for tensor in {part.owner for part in parts} - {part.owner for part in missing}:
             self._unset.pop(tensor, None)
             self._kept.discard(tensor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from typing import Any
 
 from torch import nn
@@ -13,9 +14,18 @@ from twinmem._checkpoint.loading import Load
 from twinmem._checkpoint.parts import Part, model_parts, stateful_modules
 from twinmem._checkpoint.plain_data import Shelf, encode
 from twinmem._checkpoint.saved_optimizer import add_optimizer
+from twinmem._checkpoint.signals import in_signal_handler
 from twinmem._core import Draft
+from twinmem._errors import StateError
+from twinmem._optim.late_weights import keeping_masters
 from twinmem._optim.managed import ManagedOptimizers
 from twinmem._traces import PathLike
+
+_MOST_WAIT_SECONDS = 60
+
+
+class _PartlyStepped(StateError):
+    pass
 
 
 class CheckpointMethods:
@@ -30,9 +40,29 @@ class CheckpointMethods:
 
         A checkpoint that was in `folder` stays whole until the new one is. `extra` is any nest of
         numbers, strings and tensors, such as a scheduler's state dict; `load` returns it.
+
+        On another thread it waits for the running step. In a signal handler that has interrupted a
+        step, it raises `StateError` and writes nothing.
         """
         path = checked_path(folder)
-        _core.save_checkpoint(self._core, path, lambda draft: self._describe(draft, extra))
+        in_handler, deadline = in_signal_handler(), time.monotonic() + _MOST_WAIT_SECONDS
+        unplanned = in_handler or not self._core.trains_here
+
+        def fill(draft: Draft) -> None:
+            if unplanned and self._optimizers.partly_stepped:
+                raise _PartlyStepped(
+                    "save is not possible while only some of the optimizers have stepped, and "
+                    "nothing was changed. Save from the training loop"
+                )
+            self._describe(draft, extra)
+
+        while True:
+            try:
+                return _core.save_checkpoint(self._core, path, fill)
+            except _PartlyStepped:
+                if in_handler or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.001)
 
     def load(self, path: PathLike, optimizers: bool = True) -> Any:
         """Resumes from a checkpoint, and returns its `extra`. If any check fails, nothing changes.
@@ -41,11 +71,12 @@ class CheckpointMethods:
         and buffers alone.
         """
         load = Load(self._core, self._model, self._optimizers, path, optimizers)
-        _core.load_checkpoint(
-            self._core,
-            checked_path(path),
-            lambda restoration: load.plan(restoration, self._checkpoint_parts()),
-        )
+        with keeping_masters():
+            _core.load_checkpoint(
+                self._core,
+                checked_path(path),
+                lambda restoration: load.plan(restoration, self._checkpoint_parts()),
+            )
         return load.extra
 
     def _checkpoint_parts(self) -> list[Part]:

@@ -19,6 +19,7 @@ from twinmem import _core
 from twinmem._checkpoint.plain_data import Node, Shelf, decode, encode
 from twinmem._errors import InvalidArgumentError
 from twinmem._optim.deferred import DeferredOptimizer
+from twinmem._optim.late_weights import just_loaded
 
 
 def _entry(
@@ -176,6 +177,7 @@ class RestoredOptimizer:
             group.update(settings)
         if isinstance(optimizer, DeferredOptimizer):
             optimizer._state.set_user_state(self._states)
+            just_loaded.leave(optimizer._core)
         else:
             optimizer.state.clear()
             optimizer.state.update(self._states)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,12 +16,16 @@ from torch.optim.optimizer import ParamsT
 
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError
+from twinmem._optim.late_weights import just_loaded
 from twinmem._optim.state import StateView, plain
 from twinmem._runtime.registry import runtime_of
 from twinmem._torch import internals
 
 Group = dict[str, Any]
 _State = defaultdict[torch.Tensor, Any]
+# torch.distributed.checkpoint keeps only "state" and "param_groups". So with a dynamic loss scale
+# each group has this key, under which a state dict repeats its "twinmem" entry as JSON.
+_SCALE_KEY = "twinmem_loss_scale"
 _WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -67,6 +72,8 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
 
     def __init__(self, params: ParamsT, defaults: Group, options: StepOptions) -> None:
         self._step_options = options
+        if options.loss_scale_growth_interval > 0:
+            defaults = defaults | {_SCALE_KEY: None}
         super().__init__(params, defaults)
         self._start()
 
@@ -102,8 +109,8 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
         return weights
 
     def _find_runtime(self) -> None:
-        first = next((weight for group in self.param_groups for weight in group["params"]), None)
-        runtime = None if first is None else runtime_of(first)
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        runtime = runtime_of(weights[:1] if self._attached else weights)
         if runtime is not None:
             runtime.manage_optimizer(self)
 
@@ -128,10 +135,12 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
             # A sharded runtime has just wrapped this method, to show it the weights' shares.
             self.step()
             return loss
-        self._state.take_changes()
-        self._core.step(self._with_rules(self.param_groups), self._scale_of_gradients())
-        for attached in self._attached:
-            attached.stepped(attached)
+        with contextlib.ExitStack() as stack:
+            for attached in self._attached:
+                stack.enter_context(attached.stepping())
+            with self._state.stepping():
+                self._core.step(self._with_rules(self.param_groups), self._scale_of_gradients())
+        just_loaded.leave(self._core)
         return loss
 
     def flush(self) -> None:
@@ -195,14 +204,19 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
         self._core.load_progress_json(json.dumps(dict(progress), default=float))
 
     def state_dict(self) -> dict[str, Any]:
-        self._state.take_changes()
-        saved = super().state_dict()
-        if "state" in saved:
-            saved["state"] = {key: plain(value) for key, value in saved["state"].items()}
-        return saved | {"twinmem": self._progress()}
+        with self._state.lock:
+            self._state.take_changes()
+            saved = super().state_dict()
+            if "state" in saved:
+                saved["state"] = {key: plain(value) for key, value in saved["state"].items()}
+            progress = self._progress()
+        for group in saved.get("param_groups", ()):
+            if _SCALE_KEY in group:
+                group[_SCALE_KEY] = json.dumps(progress)
+        return saved | {"twinmem": progress}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes a state dict of this class or of its stock twin. Load the model's weights first."""
+        """Takes a state dict of this class or of its stock twin, before or after the weights."""
         saved = dict(state_dict)
         for hook in internals.load_pre_hooks(self):
             saved = hook(self, saved) or saved
@@ -221,9 +235,15 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
             for key, weight in zip(group["params"], weights, strict=True):
                 state.pop(key, None)
                 state[weight] = self._checked_state(saved["state"].get(key, {}), key, weight, rule)
+        repeated = [group.pop(_SCALE_KEY, None) for group in merged]
         if "twinmem" in saved:
             self._load_progress(saved["twinmem"])
+        elif any(repeated):
+            self._core.load_progress_json(next(filter(None, repeated)))
+        for group in merged if _SCALE_KEY in self.defaults else ():
+            group[_SCALE_KEY] = None
         self._state.replace(state)
+        just_loaded.join(self._core)
         self.param_groups = merged
         for post_hook in internals.load_post_hooks(self):
             post_hook(self)
@@ -270,13 +290,19 @@ class DeferredStep:
         self,
         core: _core.Runtime,
         optimizer: DeferredOptimizer,
-        stepped: Callable[[DeferredStep], None],
+        around: Callable[[DeferredStep], contextlib.AbstractContextManager[None]],
     ) -> None:
         self.optimizer = optimizer
         self.wrapper: Optimizer | None = None
-        self.stepped = stepped
+        self._core = core
+        self._around = around
         optimizer._core.attach(core)
         optimizer._attached.append(self)
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        with self._core.guard_step(), self._around(self):
+            yield
 
     def flush(self) -> None:
         self.optimizer.flush()

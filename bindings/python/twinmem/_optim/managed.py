@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from twinmem import _core
 from twinmem._errors import InvalidArgumentError
 from twinmem._optim.deferred import DeferredOptimizer, DeferredStep
 from twinmem._optim.stock_step import ManagedStep, is_managed_step
+
+_FEW = 4
 
 
 class Step(Protocol):
@@ -37,9 +40,11 @@ class ManagedOptimizers:
         #: Those and the ones that were let go, in the order in which they came.
         self.joined: list[weakref.ref[Step]] = []
         self._stepped: weakref.WeakSet[Step] = weakref.WeakSet()
-        # An iteration does not wait for an optimizer whose weights a later one has taken over.
+        # If a new optimizer replaces one for the same weights, only the new one ends the iteration.
         self._superseded: weakref.WeakSet[Step] = weakref.WeakSet()
-        self._newest_has_stepped = True
+        #: An optimizer has joined since the last look for dropped ones.
+        self._unchecked = False
+        self._has_begun = False
 
     def has(self, given: Optimizer) -> bool:
         """Whether `given`, or the optimizer inside it, is managed. A new wrapper is noted."""
@@ -50,22 +55,23 @@ class ManagedOptimizers:
         return step is not None
 
     def add(self, given: Optimizer) -> None:
-        self.let_go_of_dropped(keep_newest=False)
         optimizer = unwrapped(given)
+        own, inside = set(_weight_ids(optimizer)), list(_nested(given))
+        if self._may_replace(own):
+            self.let_go_of_dropped(keep_newest=False)
         step: Step = (
-            DeferredStep(self._core, optimizer, self._after_step)
+            DeferredStep(self._core, optimizer, self._around_step)
             if isinstance(optimizer, DeferredOptimizer)
-            else ManagedStep(self._core, optimizer, self._after_step)
+            else ManagedStep(self._core, optimizer, self._around_step)
         )
         step.wrapper = None if given is optimizer else given
-        own, inside = set(_weight_ids(optimizer)), list(_nested(given))
         for earlier in self.steps:
             related = earlier.optimizer in inside or optimizer in _nested(earlier.optimizer)
             if not related and own.intersection(_weight_ids(earlier.optimizer)):
                 self._superseded.add(earlier)
         self.steps.append(step)
         self.joined.append(weakref.ref(step))
-        self._newest_has_stepped = False
+        self._unchecked = True
         # One of twinmem's own would join at its first step, which is too late for a checkpoint.
         for inner in inside:
             if isinstance(inner, DeferredOptimizer) and not self.has(inner):
@@ -94,15 +100,43 @@ class ManagedOptimizers:
         for step in self.steps[:count]:
             step.flush()
 
+    def _may_replace(self, weight_ids: set[int], earlier: int | None = None) -> bool:
+        """Whether a new optimizer is reason to look for dropped ones among the `earlier` first.
+
+        A look collects all garbage, which is too slow for a loop with an optimizer for each weight.
+        """
+        steps = self.steps[:earlier]
+        return len(steps) < _FEW or any(
+            not weight_ids.isdisjoint(_weight_ids(step.optimizer)) for step in steps
+        )
+
     def begin_iteration(self) -> None:
         self._stepped.clear()
+        self._has_begun = False
+
+    @property
+    def partly_stepped(self) -> bool:
+        """Whether some optimizers may have taken this iteration's step, and others not."""
+        return self._has_begun and len(self.steps) - len(self._superseded) > 1
+
+    @contextlib.contextmanager
+    def _around_step(self, step: Step) -> Iterator[None]:
+        self._has_begun = True
+        yield
+        if self._core.closed:
+            return
+        with self._core.guard_step():
+            self._after_step(step)
 
     def _after_step(self, step: Step) -> None:
-        # In `optimizer = AdamW(...)` the old one is dropped only after the new one has joined.
-        if not self._newest_has_stepped and step is self.steps[-1]:
-            self._newest_has_stepped = True
-            self.let_go_of_dropped()
         again = step in self._stepped
+        # In `optimizer = AdamW(...)` the old one is dropped only after the new one has joined.
+        if self._unchecked and (
+            again
+            or (step is self.steps[-1] and self._may_replace(set(_weight_ids(step.optimizer)), -1))
+        ):
+            self._unchecked = False
+            self.let_go_of_dropped()
         self._stepped.add(step)
         if again or all(each in self._stepped or each in self._superseded for each in self.steps):
             self._end_iteration()

@@ -6,15 +6,20 @@ first use after a step until the next step, which takes over whatever was assign
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
 from twinmem import _core
 
+P = ParamSpec("P")
+T = TypeVar("T")
+_WALKS = ("__iter__", "__reversed__", "items", "keys", "values")
 _DICT_METHODS = """__contains__ __delitem__ __eq__ __getitem__ __ior__ __iter__ __len__ __ne__
     __or__ __repr__ __reversed__ __ror__ __setitem__ clear get items keys pop popitem setdefault
     update values"""
@@ -50,18 +55,34 @@ class _Entries(defaultdict[Any, Any]):
         return defaultdict, (dict,), None, None, iter(self.copy().items())
 
 
-def _showing_first(method: Callable[..., Any]) -> Callable[..., Any]:
+def _showing_first(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def shown(self: _Entry | _Entries, *args: Any, **kwargs: Any) -> Any:
-        if owner := self.owner and self.owner():
+        owner = self.owner and self.owner()
+        if not owner:
+            return method(self, *args, **kwargs)
+        with owner.lock:
             owner.show()
-        return method(self, *args, **kwargs)
+            if name in _WALKS:
+                # The next step, on another thread, empties the dict itself.
+                return getattr(dict(dict.items(self)), name)()
+            return method(self, *args, **kwargs)
 
     return shown
 
 
 for _kind in (_Entry, _Entries):
     for _name in _DICT_METHODS.split():
-        setattr(_kind, _name, _showing_first(getattr(_kind, _name)))
+        setattr(_kind, _name, _showing_first(_name, getattr(_kind, _name)))
+
+
+def _locked(
+    method: Callable[Concatenate[StateView, P], T],
+) -> Callable[Concatenate[StateView, P], T]:
+    def locked(self: StateView, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self.lock:
+            return method(self, *args, **kwargs)
+
+    return locked
 
 
 def plain(value: Any) -> Any:
@@ -76,6 +97,8 @@ class StateView:
         self, core: _core.DeferredUpdates, weights: Callable[[], list[torch.Tensor]]
     ) -> None:
         self._core = core
+        #: Any thread may read the state while another steps.
+        self.lock = threading.RLock()
         self._weights = weakref.WeakMethod(weights)
         self._parts: dict[str, _core.StatePart] = {}
         self._shown: dict[torch.Tensor, dict[str, torch.Tensor]] | None = None
@@ -93,10 +116,12 @@ class StateView:
     def is_core_key(self, key: object) -> bool:
         return key == "step" or key in self._parts
 
+    @_locked
     def get(self) -> Any:
         self.show()
         return self._dicts if self._assigned is None else self._assigned
 
+    @_locked
     def assign(self, states: Mapping[Any, Any]) -> None:
         """`states` is the state until the next step. The former dicts keep what they have."""
         if states is self.get():
@@ -120,6 +145,7 @@ class StateView:
         weights = self._weights()
         return weights() if weights else []
 
+    @_locked
     def show(self) -> None:
         if self._shown is not None:
             return
@@ -131,6 +157,7 @@ class StateView:
                 count = torch.tensor(float(step), dtype=torch.float32, device="cpu")
                 self._dicts[weight].update([("step", count), *parts])
 
+    @_locked
     def user_state(self) -> dict[Any, Any]:
         """All that is not the core's. It makes no aliases."""
         self.take_changes()
@@ -139,10 +166,24 @@ class StateView:
             for key, value in dict.items(self._dicts)
         }
 
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """The core may change the state inside."""
+        with self.lock:
+            self.take_changes()
+            try:
+                yield
+            finally:
+                # A signal handler may have looked meanwhile, and what it saw is out of date.
+                if self._shown is not None:
+                    self.set_user_state(self._dicts.copy())
+
+    @_locked
     def take_changes(self) -> None:
         if self._shown is not None:
             self._load(self.get(), shown_again=True)
 
+    @_locked
     def replace(self, states: Mapping[Any, Any]) -> None:
         self._load(states, shown_again=False)
 
@@ -169,9 +210,10 @@ class StateView:
                     given[key] = tensor.to("cpu", copy=True)
             loads.append((weight, int(state.get("step", 0)), list(given.items())))
         for load in loads:
-            self._core.load_state(*load)
+            self._core.load_state(*load, not shown_again)
         self.set_user_state(states)
 
+    @_locked
     def set_user_state(self, states: Mapping[Any, Any]) -> None:
         """Keeps the user's keys of `states`, and forgets what was shown of the core's."""
         self._shown, self._assigned = {}, None

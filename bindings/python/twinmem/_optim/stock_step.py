@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,11 +11,17 @@ import torch
 from torch.optim import Optimizer
 
 from twinmem import _core
-from twinmem._errors import InvalidArgumentError
+from twinmem._errors import InvalidArgumentError, StateError
+from twinmem._optim.retry import Attempt, Before
 from twinmem._torch import internals
 from twinmem._torch.patches import patch_method
 
 Group = dict[str, Any]
+
+# How many tensors of a weight's size a stock update may make on its way.
+_MOST_TEMPORARIES = 4
+# Other data that has grown by no more than this, such as a kept loss, counts as the same.
+_LITTLE_BYTES = 4096
 
 # The optimizers that update each parameter on its own, with the parameter-sized tensors that they
 # keep. Their step can run on a few parameters at a time, which moves each tensor once, where the
@@ -45,19 +52,27 @@ class ManagedStep:
     """Takes the place of one optimizer's `step`, until `remove`."""
 
     def __init__(
-        self, core: _core.Runtime, optimizer: Optimizer, stepped: Callable[[ManagedStep], None]
+        self,
+        core: _core.Runtime,
+        optimizer: Optimizer,
+        around: Callable[[ManagedStep], contextlib.AbstractContextManager[None]],
     ) -> None:
         self.optimizer = optimizer
         self.wrapper: Optimizer | None = None
         self._core = core
-        self._stepped = stepped
+        self._around = around
+        self._attempt: Attempt | None = None
+        self._fitted_beside = -1
+        self._stepped_once: set[torch.Tensor] = set()
         replaced = vars(optimizer).get("step")
         self._whole_step: Callable[..., Any] = optimizer.step
         self._bare_step = internals.step_without_hooks(optimizer)
         # A scheduler's wrapper only notes the call. Any other must see the step whole.
-        stock = self._bare_step.__module__.startswith("torch.optim.") and (
-            replaced is None or internals.is_scheduler_wrapper(replaced)
+        self._calls_hooks = self._bare_step is not type(optimizer).step and (
+            internals.takes_hooks(optimizer)
+            and (replaced is None or internals.is_scheduler_wrapper(replaced))
         )
+        stock = self._calls_hooks and self._bare_step.__module__.startswith("torch.optim.")
         self._state_copies = (
             _STATE_COPIES.get(self._bare_step.__qualname__.split(".")[0]) if stock else None
         )
@@ -83,7 +98,7 @@ class ManagedStep:
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._patch.undo()
+        self._patch.remove()
         self._place_scalars()
 
     def _load_to_host(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -111,15 +126,15 @@ class ManagedStep:
         return self._state_copies(group) if self._state_copies else 0
 
     def _check_room(self) -> None:
-        extra_bytes, op_bytes, largest = 0, 0, None
+        sizes, op_bytes, largest = [], 0, None
         for group in self.optimizer.param_groups:
             at_once = 2 + (self._copies(group) if group.get("fused") else 0)
             for weight in (weight for weight in group["params"] if weight.requires_grad):
-                extra_bytes += weight.nbytes * ((weight.grad is None) + self._copies(group))
+                sizes += [weight.nbytes] * ((weight.grad is None) + self._copies(group))
                 if weight.nbytes * at_once > op_bytes:
                     op_bytes, largest = weight.nbytes * at_once, weight
         if largest is not None:
-            self._core.check_training(extra_bytes, op_bytes, largest)
+            self._core.check_training(sizes, op_bytes, largest)
 
     def _state(self, weight: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
         state = self.optimizer.state.get(weight, {})
@@ -164,10 +179,10 @@ class ManagedStep:
                     ):
                         state[key] = value.to(weight.device)
 
-    def _batches(self, group: Group) -> Iterator[list[torch.Tensor]]:
+    def _batches(self, group: Group, done: set[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         batch: list[torch.Tensor] = []
         room = most = self._core.batch_bytes
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
+        for weight in (w for w in group["params"] if w.grad is not None and w not in done):
             needed = weight.nbytes * (2 + self._copies(group))
             if batch and needed > room:
                 yield batch
@@ -177,50 +192,124 @@ class ManagedStep:
         if batch:
             yield batch
 
-    def _step_batch(self, group: Group, batch: list[torch.Tensor]) -> None:
+    def _late_kinds(self, group: Group) -> set[tuple[torch.device, torch.dtype]]:
+        """SGD with `foreach` rounds otherwise if any weight of a kind has no momentum yet."""
+        if not isinstance(self.optimizer, torch.optim.SGD) or not group["momentum"]:
+            return set()
+        kinds: dict[bool, set[tuple[torch.device, torch.dtype]]] = {False: set(), True: set()}
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            is_new = self.optimizer.state.get(weight, {}).get("momentum_buffer") is None
+            kinds[is_new].add((weight.device, weight.dtype))
+        return set() if group.get("fused") else kinds[False] & kinds[True]
+
+    def _other_bytes(self) -> int:
+        return self._core.device.allocated_bytes - self._core.model_bytes("device")
+
+    def _may_run_out(self, group: Group, batch: list[torch.Tensor]) -> bool:
+        """False if an earlier step fitted beside as much other data, or if there is ample room."""
+        if self._other_bytes() <= self._fitted_beside and self._stepped_once.issuperset(batch):
+            return False
+        copies = 2 + self._copies(group) + _MOST_TEMPORARIES
+        return not self._core.has_room(copies * sum(weight.nbytes for weight in batch))
+
+    def _step_batch(self, group: Group, batch: list[torch.Tensor], attempt: Attempt) -> None:
+        before = Before(self.optimizer, batch, copy=self._may_run_out(group, batch))
         tensors = [
             tensor
             for weight in batch
             for tensor in (weight, weight.grad, *(value for _, value in self._state(weight)))
             if tensor is not None
         ]
+        # A stand-in for the late weights makes each batch take the path that the whole group would.
+        late = [torch.zeros(1, device=device, dtype=dtype) for device, dtype in attempt.late_kinds]
+        for each in late:
+            each.grad = torch.zeros_like(each)
         call = self._core.enter_unit(tensors)
         try:
-            self.optimizer.param_groups = [{**group, "params": batch}]
+            self.optimizer.param_groups = [{**group, "params": batch + late}]
             self._bare_step(self.optimizer)
+            attempt.stepped.update(batch)
+        except BaseException:
+            attempt.torn = not before.restore()
+            raise
         finally:
             self._core.leave_unit(call, [], False)
+            for each in late:
+                self.optimizer.state.pop(each, None)
         self._take_state(batch, is_new=True)
+
+    def _earlier_attempt(self) -> Attempt | None:
+        attempt, self._attempt = self._attempt, None
+        if attempt is None or not attempt.can_go_on(self._core):
+            return None
+        if attempt.torn:
+            raise StateError(
+                f"the last step of {type(self.optimizer).__name__} failed after it had changed "
+                "some weights or their state, and calling it again would change them twice. Go on "
+                "with the next batch, or load the last checkpoint"
+            )
+        return attempt
+
+    @contextlib.contextmanager
+    def _trying(self, attempt: Attempt, adopt: bool) -> Iterator[None]:
+        with self._core.begin_step(adopt):
+            try:
+                self._take_all()
+                yield
+            except BaseException:
+                attempt.pause(self._core, self.optimizer)
+                self._attempt = attempt
+                raise
 
     def _step_in_batches(
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None
     ) -> Any:
-        loss = None
-        if closure is not None:
+        attempt = self._earlier_attempt()
+        if attempt is None:
             with torch.enable_grad():
-                loss = closure()
+                attempt = Attempt(None if closure is None else closure())
         groups = optimizer.param_groups
-        try:
-            for group in groups:
-                for batch in self._batches(group):
-                    self._step_batch(group, batch)
-        finally:
-            optimizer.param_groups = groups
-        return loss
+        with self._trying(attempt, adopt=False):
+            other_bytes = self._other_bytes()
+            try:
+                for index, group in enumerate(groups):
+                    if index > attempt.group:
+                        attempt.group, attempt.late_kinds = index, self._late_kinds(group)
+                    for batch in self._batches(group, attempt.stepped):
+                        self._step_batch(group, batch, attempt)
+            finally:
+                optimizer.param_groups = groups
+        self._fitted_beside = max(self._fitted_beside, other_bytes + _LITTLE_BYTES)
+        self._stepped_once |= attempt.stepped
+        return attempt.loss
+
+    def _step_whole(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._earlier_attempt()
+        attempt = Attempt()
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        with self._trying(attempt, adopt=True):
+            before = Before(self.optimizer, weights, copy=False)
+            try:
+                result = step(*args, **kwargs)
+                for group in self.optimizer.param_groups:
+                    self._take_state(group["params"], is_new=True)
+            except BaseException:
+                # With a closure, the next call is a new step with new gradients.
+                has_closure = any(map(callable, (*args, *kwargs.values())))
+                attempt.torn = not has_closure and not before.restore()
+                raise
+        return result
 
     @torch.compiler.disable
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         if self._core.closed:
             return self._whole_step(*args, **kwargs)
-        self._take_all()
-        with self._core.begin_step(self._state_copies is None):
-            if self._state_copies is None:
-                result = self._whole_step(*args, **kwargs)
-                for group in self.optimizer.param_groups:
-                    self._take_state(group["params"], is_new=True)
-            else:
-                result = internals.step_with_hooks(
-                    self._step_in_batches, self.optimizer, *args, **kwargs
-                )
-        self._stepped(self)
-        return result
+        with self._around(self):
+            if not self._calls_hooks:
+                return self._step_whole(self._whole_step, *args, **kwargs)
+            # The user's hooks run outside the step proper, so that they may save.
+            inner = self._step_in_batches if self._state_copies else self._step_inside_hooks
+            return internals.step_with_hooks(inner, self.optimizer, *args, **kwargs)
+
+    def _step_inside_hooks(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step_whole(self._bare_step, *args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
@@ -19,9 +20,10 @@ class OpenRuntime(Protocol):
 open_runtimes: weakref.WeakSet[OpenRuntime] = weakref.WeakSet()
 
 
-def runtime_of(tensor: torch.Tensor) -> OpenRuntime | None:
-    """The open runtime that manages a Parameter, if there is one."""
-    for runtime in open_runtimes:
-        if any(weight is tensor for weight in runtime._model.parameters()):
+def runtime_of(tensors: Iterable[torch.Tensor]) -> OpenRuntime | None:
+    """An open runtime that manages one of these Parameters, if there is one."""
+    wanted = set(map(id, tensors))
+    for runtime in list(open_runtimes):
+        if any(id(weight) in wanted for weight in runtime._model.parameters()):
             return runtime
     return None

@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 from twinmem import _core
 from twinmem._checkpoint.methods import CheckpointMethods
 from twinmem._optim.managed import ManagedOptimizers, check_optimizer, unwrapped
+from twinmem._runtime.escapes import Escapes
+from twinmem._runtime.guards import Guards
 from twinmem._runtime.registry import open_runtimes
-from twinmem._runtime.swapping import SwapGuard
 from twinmem._runtime.tracing import TraceMethods
-from twinmem._runtime.units import Reminder, hook_units, structure_of
+from twinmem._runtime.units import Hook, hook_units, structure_of
 from twinmem._tensors import tensors_to_use
 
 
@@ -28,8 +29,13 @@ class Runtime(TraceMethods, CheckpointMethods):
         self._units = hook_units(core, model, self)
         self._structure = structure_of(model)
         self._optimizers = ManagedOptimizers(core, self.end_iteration)
-        self._reminder = Reminder(model)
-        self._swap_guard = SwapGuard(core, model)
+        self._compiling = False
+        self._guards = Guards(core, model, self._prepare_for_compiler)
+        self._escapes = Escapes(core, model, self._optimizers, self._guards.seen_optimizers)
+        self._hooks = []
+        if not isinstance(model, torch.jit.ScriptModule):
+            hook = Hook(lambda _inputs: self._escapes.before_forward())
+            self._hooks.append(model.register_forward_pre_hook(hook, prepend=True))
         open_runtimes.add(self)
 
     def manage_optimizer(self, optimizer: Optimizer) -> None:
@@ -41,9 +47,12 @@ class Runtime(TraceMethods, CheckpointMethods):
         check_optimizer(optimizer)
         if self._optimizers.has(optimizer):
             return
-        self._reminder.cancel()
-        self._follow_structure()
-        self._optimizers.add(optimizer)
+        with self._core.guard_step():
+            # A save on another thread takes optimizers off the list for a moment.
+            if not self._optimizers.has(optimizer):
+                self._escapes.stop_reminding()
+                self._follow_structure()
+                self._optimizers.add(optimizer)
 
     def _keep_only(self, optimizer: Optimizer) -> None:
         """Lets go of the other optimizers, for a caller that has replaced them."""
@@ -58,11 +67,13 @@ class Runtime(TraceMethods, CheckpointMethods):
         self._optimizers.begin_iteration()
         for unit in self._units:
             unit.forget_calls()
-        self._reminder.cancel()
+        self._escapes.stop_reminding()
         self._core.end_iteration()
+        self._guards.check_graphs_are_seen()
         last = self.last_iteration
         if last is not None and not last.steady:
             self._follow_structure()
+            self._escapes.look()
 
     def _follow_structure(self) -> None:
         """Takes in modules and parameters that the model has gained, such as adapters."""
@@ -71,11 +82,19 @@ class Runtime(TraceMethods, CheckpointMethods):
             return
         named = dict(self._model.named_parameters())
         self._core.take_weights(list(named.values()), list(named))
+        self._hook_anew()
+        self._structure = structure
+        self._guards.follow(self._model)
+
+    def _prepare_for_compiler(self) -> None:
+        if not self._compiling:
+            self._compiling = True
+            self._hook_anew()
+
+    def _hook_anew(self) -> None:
         while self._units:
             self._units.pop().remove()
-        self._units = hook_units(self._core, self._model, self)
-        self._structure = structure
-        self._swap_guard.follow(self._model)
+        self._units = hook_units(self._core, self._model, self, self._compiling)
 
     @contextlib.contextmanager
     def use(
@@ -106,8 +125,9 @@ class Runtime(TraceMethods, CheckpointMethods):
                 if tensor.device == self.device:
                     tensor.data = tensor.data.to(managed.device)
         open_runtimes.discard(self)
-        self._swap_guard.remove()
-        self._reminder.cancel()
+        self._guards.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
         while self._units:
             self._units.pop().remove()
         while self._optimizers.steps:

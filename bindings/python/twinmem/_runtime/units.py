@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +13,14 @@ from torch import nn
 
 from twinmem import _core
 from twinmem._tensors import tensors_in
-from twinmem._torch.internals import parameter_table, version_of
+from twinmem._torch.internals import parameter_table
+from twinmem._torch.patches import Undoable, patch_method
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
+_WHY_GRAPHS_END = (
+    "twinmem fetches a block's weights here, so a graph cannot go on. Leave fullgraph=True out, or "
+    "wrap each block before manage(): blocks[i] = torch.compile(block, fullgraph=True)"
+)
 
 
 def _keys(module: nn.Module) -> tuple[str, ...]:
@@ -37,7 +42,7 @@ class Hook:
         hint = ", and cannot be scripted. Script the model before manage() or after close()"
         raise AttributeError(f"twinmem's hook has no {name}{hint if name == '__name__' else ''}")
 
-    @torch.compiler.disable
+    @torch.compiler.disable(reason=_WHY_GRAPHS_END)
     def __call__(self, _module: nn.Module, *arguments: object) -> None:
         self._method(*arguments)
 
@@ -70,16 +75,19 @@ class Unit:
         self._pin_backward = type(module) is not nn.Embedding
         self._calls = _Calls()
         settle = None if name else self._settle
-        self._handles = [
+        self._handles: list[Undoable] = [
             module.register_forward_pre_hook(Hook(self._enter, settle), prepend=True),
             # Recomputation for a checkpoint ends with an exception once it has what it needs.
             module.register_forward_hook(Hook(self._leave), always_call=True),
         ]
 
+    def show_to_compiler(self, module: nn.Module) -> None:
+        """Dynamo starts no graph in PyTorch's own code, so this gives it a frame to start in."""
+        self._handles.append(patch_method(module, "forward", _forward_for(repr(module))))
+
     def _settle(self) -> None:
         """`torch.save` tells storages apart by address, so no update may move one halfway."""
-        if not self._core.closed:
-            self._core.quiesce("copying the model")
+        self._core.settle()
 
     def _enter(self, _inputs: object) -> None:
         calls = self._calls.open
@@ -109,40 +117,33 @@ class Unit:
             handle.remove()
 
 
-class Reminder:
-    """Warns once if the weights change between forwards again and again, until it is cancelled."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._weights = [weight for weight in model.parameters() if weight.requires_grad][-1:]
-        self._versions: set[int] = set()
-        self._handles = []
-        if not isinstance(model, torch.jit.ScriptModule):
-            self._handles.append(model.register_forward_pre_hook(Hook(self._check)))
-
-    def _check(self, _inputs: object) -> None:
-        self._versions.update(version_of(w) for w in self._weights if not w.is_inference())
-        if len(self._versions) > 4:
-            self.cancel()
-            warnings.warn(
-                "the model is being trained, but twinmem has no optimizer and no iteration has "
-                "ended, so optimizer state stays on the device and nothing is fetched ahead. Call "
-                "rt.manage_optimizer(optimizer), or use twinmem.managed_trainer",
-                stacklevel=1,
-            )
-
-    def cancel(self) -> None:
-        self._weights.clear()
-        while self._handles:
-            self._handles.pop().remove()
-
-
 def structure_of(model: nn.Module) -> list[tuple[nn.Module, tuple[str, ...]]]:
     """What the units depend on."""
     return [(module, _keys(module)) for module in model.modules()]
 
 
-def hook_units(core: _core.Runtime, model: nn.Module, runtime: object) -> list[Unit]:
-    """A unit is a repeated block, or a module outside any that owns parameters, or the model."""
+def _is_stock(module: nn.Module) -> bool:
+    return getattr(type(module).forward, "__module__", "").startswith("torch.nn.")
+
+
+def _is_stock_block(module: nn.Module) -> bool:
+    """Whether it is a Sequential of PyTorch's own layers, with no container inside."""
+    inside = list(module.modules())[1:]
+    return (
+        isinstance(module, nn.Sequential)
+        and all(map(_is_stock, [module, *inside]))
+        and not any(isinstance(each, _CONTAINERS) for each in inside)
+    )
+
+
+def hook_units(
+    core: _core.Runtime, model: nn.Module, runtime: object, compiling: bool = False
+) -> list[Unit]:
+    """A unit is a repeated block, or a module outside any that owns parameters, or the model.
+
+    Each unit's hooks end a graph. So with `compiling`, a repeated Sequential of PyTorch's own
+    layers is one unit too.
+    """
     units: list[Unit] = []
     seen: set[nn.Module] = set()
 
@@ -150,12 +151,30 @@ def hook_units(core: _core.Runtime, model: nn.Module, runtime: object) -> list[U
         if module in seen or isinstance(module, torch.jit.ScriptModule):
             return
         seen.add(module)
-        whole = repeated and not isinstance(module, _CONTAINERS)
+        whole = repeated and (
+            not isinstance(module, _CONTAINERS) or (compiling and _is_stock_block(module))
+        )
         if module is model or next(module.parameters(recurse=whole), None) is not None:
             units.append(Unit(core, name, module, whole, runtime))
+            is_leaf = whole or next(module.children(), None) is None
+            if compiling and is_leaf and _is_stock(module) and "forward" not in vars(module):
+                units[-1].show_to_compiler(module)
         if not whole:
             for key, child in module.named_children():
                 visit(f"{name}.{key}" if name else key, child, isinstance(module, _CONTAINERS))
 
     visit("", model, False)
     return units
+
+
+@functools.cache
+def _forward_for(_description: str) -> Callable[..., Any]:
+    """Dynamo keeps only a few graphs for each code object, so each kind of module gets its own."""
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return type(self).forward(self, *args, **kwargs)
+
+    forward.__code__ = forward.__code__.replace(
+        co_name=f"forward_{_forward_for.cache_info().misses}"
+    )
+    return forward

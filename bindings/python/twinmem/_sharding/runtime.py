@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from twinmem import _core
 from twinmem._checkpoint.parts import Part
+from twinmem._checkpoint.signals import in_signal_handler
 from twinmem._core import RankStats
 from twinmem._errors import InvalidArgumentError, StateError
 from twinmem._optim.managed import check_optimizer, unwrapped
@@ -24,13 +25,14 @@ from twinmem._sharding.options import Sharding
 from twinmem._sharding.step import ShardedStep, check_elementwise
 from twinmem._tensors import tensors_to_use
 from twinmem._torch.internals import has_post_accumulate_hooks
+from twinmem._traces import PathLike
 
 
 class ShardedRuntime(Runtime):
     """Holds this rank's share of the model data. Get one from `manage(..., process_group=...)`.
 
     All ranks must call what is marked as collective, `backward()` and `step()` in the same order.
-    `save` and `load` are collective too, and need a folder that all ranks see.
+    `load` is collective too.
     """
 
     def __init__(self, sharded: _core.ShardedRuntime, model: nn.Module) -> None:
@@ -130,6 +132,15 @@ class ShardedRuntime(Runtime):
                 whole[name] = copies.get(id(value), value)
         self._sharded.barrier("copying the whole state dict")
         return whole
+
+    def save(self, folder: PathLike, extra: Any = None) -> None:
+        """Collective. Each rank writes its shares, into a folder that all of them see."""
+        if in_signal_handler() or not self._core.trains_here:
+            raise StateError(
+                "all ranks must save at the same point of the loop, so a signal handler or another "
+                "thread cannot. Let it set a flag, agree on that across the ranks, and save there"
+            )
+        super().save(folder, extra)
 
     def _checkpoint_parts(self) -> list[Part]:
         return [

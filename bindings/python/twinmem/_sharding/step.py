@@ -126,7 +126,7 @@ class ShardedStep:
     def remove(self) -> None:
         self._removed = True
         while self._patches:
-            self._patches.pop().undo()
+            self._patches.pop().remove()
 
     @torch.compiler.disable
     def _step(

@@ -125,7 +125,7 @@ def _check_pinning(link: dict[str, Any]) -> Finding:
             "Lift the limit on locked memory: ulimit -l unlimited, or --ulimit memlock=-1 for a "
             "container. WSL allows only a little."
         )
-    finding = Finding(f"works, at {_rate(rate)} on one thread", figures)
+    finding = Finding(f"works, at {_rate(rate)}", figures)
     setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     if rate < _SLOW_PINNING and "[never]" in _words(setting):
         return finding.warn(f"Start-up is faster with huge pages. Write madvise to {setting}.")

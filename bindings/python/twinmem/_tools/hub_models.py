@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,18 @@ from twinmem._errors import Error, InvalidArgumentError
 from twinmem._tools.dry_run import DryRun, Gpu, Stretch
 
 _MOST_CONFIG_BYTES = 16 << 20
+_MOST_MODULES = 100_000
+_DEPTHS = (
+    "num_hidden_layers num_layers n_layer n_layers num_decoder_layers encoder_layers decoder_layers"
+)
+_WIDTHS = """hidden_size n_embd d_model vocab_size num_attention_heads n_head num_heads
+    num_key_value_heads head_dim"""
+_RANGES = (
+    dict.fromkeys(_DEPTHS.split(), (1, 512))
+    | dict.fromkeys(_WIDTHS.split(), (1, 2**24))
+    | dict.fromkeys(("intermediate_size", "d_ff", "ffn_dim"), (0, 2**24))
+    | dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), (0, 2**16))
+)
 # transformers makes no mask for an attention that it does not know, as it makes none for a fused
 # one.
 _ATTENTION = "twinmem_dry_run"
@@ -31,6 +46,42 @@ def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300]
 
 
+def check_fields(fields: Mapping[str, Any]) -> None:
+    """Refuses what would otherwise fail far from its cause, or take minutes to build."""
+    for key, value in fields.items():
+        least, most = _RANGES.get(key, (None, 0))
+        if least is not None and value is not None:
+            # A few models give a size for each layer.
+            for each in (
+                value if isinstance(value, (list, tuple)) and "layer" not in key else [value]
+            ):
+                if type(each) is not int or not least <= each <= most:
+                    raise InvalidArgumentError(
+                        f'"{key}" must be a whole number from {least} to {most:,}, not {each!r:.40}'
+                    )
+        elif key == "architectures" and value is not None:
+            if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
+                raise InvalidArgumentError(f'"{key}" must be a list of names, not {value!r:.40}')
+        elif isinstance(value, Mapping) and key.endswith(("config", "encoder", "decoder")):
+            check_fields(value)
+
+
+@contextlib.contextmanager
+def _few_modules() -> Iterator[None]:
+    """Ends the building of a model whose size some other field has made absurd."""
+    count = itertools.count()
+
+    def counted(*_: object) -> None:
+        if next(count) > _MOST_MODULES:
+            raise InvalidArgumentError(
+                f"the config describes more than {_MOST_MODULES:,} modules. Check its counts of "
+                "layers and experts"
+            )
+
+    with nn.modules.module.register_module_module_registration_hook(counted):
+        yield
+
+
 def _read_config(path: Path) -> Any:
     try:
         with path.open("rb") as file:
@@ -41,12 +92,13 @@ def _read_config(path: Path) -> Any:
         fields = json.loads(content)
         if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
             raise ValueError('it has no "model_type"')
+        check_fields(fields)
         if fields["model_type"] not in _transformers().CONFIG_MAPPING:
             raise ValueError(f"this transformers has no model of type {fields['model_type']!r}")
         return _transformers().CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-    except Error:
-        raise
     except Exception as error:
+        if isinstance(error, Error) and not isinstance(error, InvalidArgumentError):
+            raise
         cause = error.strerror if isinstance(error, OSError) else " ".join(str(error).split())[:300]
         raise InvalidArgumentError(f"cannot read the config {path}: {cause}") from None
 
@@ -101,7 +153,7 @@ def dry_run(
     transformers.logging.set_verbosity_error()
     transformers.AttentionInterface.register(_ATTENTION, attention)
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), _few_modules():
             model = auto.from_config(config, dtype=torch.bfloat16).train()
         model.set_attn_implementation(_ATTENTION)
         if checkpointing and not model.supports_gradient_checkpointing:

@@ -14,7 +14,7 @@ from twinmem._errors import InvalidArgumentError
 from twinmem._report.diagnosis import format_seconds, homes_text
 from twinmem._tools.default_rule import default_rule
 from twinmem._tools.dry_run import Gpu
-from twinmem._tools.hub_models import dry_run, load_config
+from twinmem._tools.hub_models import check_fields, dry_run, load_config
 from twinmem._tools.planned_step import Workload, least_limit, predict, tune
 from twinmem._traces import Size
 
@@ -179,6 +179,7 @@ def plan(
         raise InvalidArgumentError(
             f"expected a name, a path or a config, not {type(model).__name__}"
         )
+    check_fields(config.to_dict())
     sequence = _sequence_for(tokens, sequence, config)
     gpu = Gpu(tflops * 1e12, memory_bytes_per_second)
     module, stretches = dry_run(config, tokens // sequence, sequence, checkpointing, gpu)

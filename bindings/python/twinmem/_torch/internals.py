@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map as tree_map
 
 
@@ -21,6 +22,21 @@ def storage_key(tensor: torch.Tensor) -> int:
 def version_of(tensor: torch.Tensor) -> int:
     """It rises with each write that autograd sees."""
     return tensor._version
+
+
+def leaves(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The plain tensors inside a wrapper subclass, or else the tensor itself."""
+    if not is_traceable_wrapper_subclass(tensor):
+        yield tensor
+        return
+    for name in tensor.__tensor_flatten__()[0]:
+        if isinstance(inner := getattr(tensor, name), torch.Tensor):
+            yield from leaves(inner)
+
+
+def dispatches(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that takes over its own ops."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def has_post_accumulate_hooks(weight: torch.Tensor) -> bool:

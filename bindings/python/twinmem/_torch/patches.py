@@ -2,34 +2,51 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
+import threading
 import types
 import weakref
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
+from torch import nn
+from torch._dynamo.callback import callback_handler
+from torch._subclasses import meta_utils
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from twinmem._errors import StateError
+
+T = TypeVar("T")
+
+
+class Undoable(Protocol):
+    def remove(self) -> None: ...
 
 
 class Patch:
-    """Gives a module or an object another attribute, until `undo`."""
+    """Gives a class, a module or an object another attribute, until `remove`."""
 
     def __init__(self, owner: object, name: str, value: object) -> None:
-        self._table = vars(owner)
-        self._name = name
-        self._value = value
-        self._replaced = self._table.get(name)
-        self._table[name] = value
+        self._owner, self._name, self._value = owner, name, value
+        self._replaced = vars(owner).get(name)
+        self._set(value)
 
-    def undo(self) -> bool:
-        """Returns False, and does nothing, if someone else has patched the attribute since."""
-        if self._table.get(self._name) is not self._value:
-            return False
-        del self._table[self._name]
-        if self._replaced is not None:
-            self._table[self._name] = self._replaced
-        return True
+    def _set(self, value: object) -> None:
+        # An object's own `__setattr__` may forward to something that it wraps.
+        kind: Any = type(self._owner) if isinstance(self._owner, type) else object
+        if value is None:
+            kind.__delattr__(self._owner, self._name)
+        else:
+            kind.__setattr__(self._owner, self._name, value)
+
+    def remove(self) -> None:
+        """It does nothing if someone else has patched the attribute since."""
+        if vars(self._owner).get(self._name) is self._value:
+            self._set(self._replaced)
 
 
 def patch_method(owner: object, name: str, function: Callable[..., Any]) -> Patch:
@@ -37,33 +54,133 @@ def patch_method(owner: object, name: str, function: Callable[..., Any]) -> Patc
     return Patch(owner, name, types.MethodType(function, owner))
 
 
-class SwapCheck:
-    """Has `torch.utils.swap_tensors` show both tensors to `check` first, until `remove`."""
+def _around(owner: object, name: str, wrapper: Callable[..., Any]) -> Patch:
+    """`wrapper` is given the original function, and then its arguments."""
+    original = getattr(owner, name)
 
-    _active: ClassVar[weakref.WeakSet[SwapCheck]] = weakref.WeakSet()
-    _patch: ClassVar[Patch | None] = None
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
 
-    def __init__(self, check: Callable[[torch.Tensor], None]) -> None:
-        self._check = check
-        SwapCheck._active.add(self)
-        if SwapCheck._patch is not None:
-            return
-        swap = torch.utils.swap_tensors
-
-        @functools.wraps(swap)
-        def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> None:
-            for each in SwapCheck._active:
-                each._check(t1)
-                each._check(t2)
-            swap(t1, t2)
-
-        SwapCheck._patch = Patch(torch.utils, "swap_tensors", swap_tensors)
-
-    def remove(self) -> None:
-        SwapCheck._active.discard(self)
-        if not SwapCheck._active and SwapCheck._patch is not None and SwapCheck._patch.undo():
-            SwapCheck._patch = None
+    return Patch(owner, name, patched)
 
 
-# A forked child cannot ask the core.
-os.register_at_fork(after_in_child=SwapCheck._active.clear)
+def _before(owner: object, name: str, first: Callable[..., None]) -> Patch:
+    hidden = torch.compiler.disable(first)
+
+    def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        hidden(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return _around(owner, name, wrapper)
+
+
+class SharedPatches(Generic[T]):
+    """Patches of the whole process, which last from their first user until the last one leaves."""
+
+    def __init__(self, install: Callable[[], list[Undoable]]) -> None:
+        self._install = install
+        self._installed: list[Undoable] = []
+        self._forget_users()
+        # A forked child cannot ask the core.
+        os.register_at_fork(after_in_child=self._forget_users)
+
+    def _forget_users(self) -> None:
+        self._users: weakref.WeakSet[T] = weakref.WeakSet()
+        self._lock = threading.RLock()
+
+    def users(self) -> list[T]:
+        with self._lock:
+            return list(self._users)
+
+    def join(self, user: T) -> None:
+        with self._lock:
+            self._installed = self._installed or self._install()
+            self._users.add(user)
+
+    def leave(self, user: T) -> None:
+        with self._lock:
+            self._users.discard(user)
+            while self._installed and not self._users:
+                self._installed.pop().remove()
+
+
+def before_swap(check: Callable[[torch.Tensor], None]) -> Patch:
+    """Shows both tensors of `torch.utils.swap_tensors` to `check`."""
+
+    def check_both(t1: torch.Tensor, t2: torch.Tensor) -> None:
+        check(t1)
+        check(t2)
+
+    return _before(torch.utils, "swap_tensors", check_both)
+
+
+def before_raw_reads(settle: Callable[[], None]) -> list[Undoable]:
+    """Calls `settle` before what reads the storages of Parameters with no op: the savers of
+    TorchScript, pickling, and `untyped_storage`, with which safetensors starts."""
+    savers = ("save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile")
+    return [
+        _before(owner, name, lambda *_, **__: settle())
+        for owner, names in (
+            (torch._C.ScriptModule, savers),
+            (nn.Parameter, ("__reduce_ex__", "untyped_storage")),
+        )
+        for name in names
+    ]
+
+
+def before_compiling(callback: Callable[[], None]) -> Patch:
+    # A registered callback would be dropped by `torch.compiler.reset()`.
+    return _before(callback_handler, "run_start_callbacks", lambda *_: callback())
+
+
+def around_compiled_graphs(
+    run: Callable[[Callable[..., Any], Sequence[Any], Collection[int]], Any],
+    built: Callable[[], None],
+) -> list[Undoable]:
+    """Has Inductor call `run(graph, inputs, indices of those it writes)`, and `built` for each new
+    graph."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    fields = {field.name for field in dataclasses.fields(CompiledFxGraph)}
+    if "mutated_input_idxs" not in fields or "__call__" not in vars(CompiledFxGraph):
+
+        def refuse() -> None:
+            raise StateError(
+                f"twinmem cannot see the compiled graphs of PyTorch {torch.__version__}. Run "
+                "without torch.compile, or upgrade twinmem"
+            )
+
+        return [before_compiling(refuse)]
+
+    def call(original: Callable[..., Any], graph: CompiledFxGraph, inputs: Sequence[Any]) -> Any:
+        return run(functools.partial(original, graph), inputs, graph.mutated_input_idxs)
+
+    return [
+        _around(CompiledFxGraph, "__call__", call),
+        _before(CompiledFxGraph, "post_compile", lambda *_, **__: built()),
+    ]
+
+
+def hide_gradient_shares() -> Patch:
+    """Dynamo copies an input's `.grad` with it, and fails on a rank's share, whose shape differs."""
+
+    def whole_gradient(gradient_of: Callable[..., Any], tensor: torch.Tensor) -> Any:
+        gradient = gradient_of(tensor)
+        return gradient if gradient is None or gradient.shape == tensor.shape else None
+
+    return _around(meta_utils, "safe_grad", whole_gradient)
+
+
+def after_any_step(callback: Callable[[Optimizer], None]) -> Undoable:
+    def hook(optimizer: Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            callback(optimizer)
+
+    handle: Undoable = register_optimizer_step_post_hook(hook)
+    return handle
+
+
+def around_loading_modules(wrapper: Callable[..., Any]) -> Patch:
+    """`wrapper` is given `Module.load_state_dict`, and then its arguments."""
+    return _around(nn.Module, "load_state_dict", wrapper)

@@ -29,7 +29,7 @@ def managed_trainer(trainer_class: type[T], **options: Any) -> type[T]:
                 "a managed Trainer runs on one GPU. Choose it with CUDA_VISIBLE_DEVICES, or shard "
                 "your own loop with manage(..., process_group=...)"
             )
-        runtime = next(filter(None, map(runtime_of, model.parameters())), None)
+        runtime = runtime_of(model.parameters())
         if not isinstance(runtime, Runtime):
             if trainer.twinmem is not None:
                 trainer.twinmem.close()

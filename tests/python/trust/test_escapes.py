@@ -1,0 +1,131 @@
+"""Lasting device memory that twinmem cannot move gets one warning, and optimizers are found."""
+
+import gc
+import os
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+
+import twinmem
+from ranks import on_ranks
+from support import DEVICE, TORCH_DEVICE, WIDTH, mlp, mlp_loss
+from twins import adamw, assert_like_plain, deferred_adamw, sgd, steps
+
+
+def warnings_of(run):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run()
+    return [str(each.message) for each in caught if "twinmem" in each.filename.split(os.sep)]
+
+
+class KeepsLists(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["history"] = [torch.ones(256, device=weight.device)]
+
+
+def test_state_in_lists(device):
+    model = mlp(2)
+    with twinmem.manage(model, optimizer := KeepsLists(model.parameters(), {}), device):
+        (message,) = warnings_of(lambda: steps(model, optimizer, 9))
+    assert message.startswith("The state of KeepsLists keeps 8.00 KiB on the device")
+
+
+@pytest.mark.parametrize("make", [adamw, deferred_adamw, sgd])
+def test_an_ordinary_loop_gets_no_warning(device, make):
+    model = mlp(2)
+    with twinmem.manage(model, optimizer := make(model), device):
+        assert not warnings_of(lambda: steps(model, optimizer, 9))
+
+
+def step_in_hooks(model):
+    optimizers = {weight: torch.optim.Adam([weight]) for weight in model.parameters()}
+
+    def step(weight):
+        optimizers[weight].step()
+        weight.grad = None
+
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(step)
+    return optimizers.values()
+
+
+def test_optimizers_in_gradient_hooks(device):
+    model = mlp(2)
+    with twinmem.manage(model, device=device):
+        step_in_hooks(model)
+        (message,) = warnings_of(lambda: [mlp_loss(model).backward() for _ in range(9)])
+    assert "(of 8 Adam) keeps 67.00 KiB on the device. Pass each" in message
+
+
+def test_optimizers_in_gradient_hooks_can_be_managed_with_few_collections(device, monkeypatch):
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(1))
+
+    def run(model, _, rt):
+        for optimizer in step_in_hooks(model):
+            rt.manage_optimizer(optimizer)
+        assert not warnings_of(lambda: [mlp_loss(model).backward() for _ in range(3)])
+
+    assert_like_plain(device, run, optimizer=lambda _: torch.optim.SGD([{"params": []}]))
+    assert len(collections) <= 5
+
+
+def test_a_subclass_that_is_assigned_later(device):
+    model = mlp(2)
+    with twinmem.manage(model, optimizer := sgd(model), device):
+        steps(model, optimizer)
+        values = [torch.ones(WIDTH, WIDTH, device=TORCH_DEVICE) for _ in range(2)]
+        model.spare = nn.Parameter(TwoTensor(*values), requires_grad=False)
+        (message,) = warnings_of(lambda: steps(model, optimizer, 9))
+    assert message.startswith("The weight class TwoTensor (spare) keeps 32.00 KiB on the device")
+
+
+def shards_after_manage(group):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = mlp(2)
+    with twinmem.manage(model, device=DEVICE):
+        for module in (*model, model):
+            fully_shard(module, mesh=DeviceMesh.from_group(group, TORCH_DEVICE.type))
+        (message,) = warnings_of(lambda: [mlp_loss(model).backward() for _ in range(3)])
+    assert "DTensor" in message
+    assert "33.50 KiB on the device. fully_shard has replaced" in message
+
+
+def test_fully_shard_after_manage():
+    on_ranks(1, shards_after_manage)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_view_from_before_manage_is_named(device, capfd, kept):
+    model = mlp(2).to(TORCH_DEVICE)
+    views = [model[1][0].weight[:2]] if kept else []
+    twinmem.manage(model, device=device).close()
+    assert capfd.readouterr().err.count("1.0.weight gets new memory") == len(views)
+
+
+def test_an_optimizer_whose_first_parameter_is_outside_the_model(device):
+    model, scale = mlp(2), nn.Parameter(torch.ones((), device=TORCH_DEVICE))
+    with twinmem.manage(model, device=device) as rt:
+        optimizer = twinmem.optim.AdamW([scale, *model.parameters()])
+        steps(model, optimizer, 4, lambda model: scale * mlp_loss(model))
+        assert len(rt.history) == 4
+
+
+@pytest.mark.parametrize("limit", ["all", "half"])
+def test_foreach_sgd_with_a_late_first_gradient(device, limit):
+    def run(model, optimizer, _):
+        for depth in (6, 7, 8):
+            steps(model, optimizer, 1, lambda model, depth=depth: mlp_loss(model[:depth]))
+
+    def make(model):
+        return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=True)
+
+    assert_like_plain(device, run, limit, lambda: mlp().bfloat16(), make)
