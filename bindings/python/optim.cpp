@@ -100,6 +100,7 @@ void bind_deferred_updates(py::module_& module) {
       .def(
           "keep_masters", [](DeferredUpdates& self) { return Token{self.keep_masters()}; },
           WithoutGil())
+      .def("reconcile", &DeferredUpdates::reconcile, WithoutGil())
       .def("progress_json", &detail::progress_to_json, WithoutGil())
       .def(
           "load_progress_json",

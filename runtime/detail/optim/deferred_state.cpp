@@ -104,6 +104,13 @@ WeightState DeferredUpdates::state(const at::Tensor& weight) {
   return state;
 }
 
+void DeferredUpdates::reconcile() {
+  const Busy busy(*this);
+  for (Member& member : members_) {
+    if (!member.pending) member.reconcile();
+  }
+}
+
 void DeferredUpdates::make_state(const at::Tensor& weight) {
   const Busy busy(*this);
   Member& member = member_of(weight);
@@ -143,8 +150,8 @@ void DeferredUpdates::load_state(const at::Tensor& weight, const WeightState& st
 
 std::shared_ptr<void> DeferredUpdates::keep_masters() {
   settle();
-  const Busy busy(*this);
-  for (Member& member : members_) member.reconcile();
+  const Lock lock;
+  reconcile();
   ++masters_kept_;
   return {nullptr, [self = shared_from_this()](void* /*nothing*/) {
             const Lock lock;

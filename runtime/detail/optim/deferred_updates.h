@@ -96,6 +96,8 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   [[nodiscard]] StateParts parts(const at::Tensor& weight);
   /// The tensors are live aliases. The moments come first.
   [[nodiscard]] WeightState state(const at::Tensor& weight);
+  /// Brings the remainders that `state` has shown up to date with writes to their weights.
+  void reconcile();
   /// Makes the parts that are missing, as zeros.
   void make_state(const at::Tensor& weight);
   enum class Source : std::uint8_t {

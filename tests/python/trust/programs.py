@@ -1,6 +1,6 @@
 """Random training programs, and a way to run one with or without twinmem.
 
-To have the fuzzer cover a new feature, add a method `do_NAME` to `Run` and its arguments to `ACTIONS`.
+To cover a new feature, add a method `do_NAME` to `Run` and its arguments to `ACTIONS`.
 """
 
 import contextlib

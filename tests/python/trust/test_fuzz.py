@@ -3,14 +3,25 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+import torch
+from hypothesis import HealthCheck, example, given, seed, settings
 
-from programs import Run, programs
+from programs import Program, Run, programs
 from support import assert_same_bits
 
 SHARDS = int(os.environ.get("TWINMEM_FUZZ_SHARDS", "2"))
 PROGRAMS = int(os.environ.get("TWINMEM_FUZZ_PROGRAMS", "400"))
 SEED = int(os.environ.get("TWINMEM_FUZZ_SEED", "0"))
+TRAIN = ("train", {})
+
+
+def run_out(free):
+    return "run_out", {"free": free}
+
+
+def small(dtype, optimizer, *actions):
+    """For programs that once failed."""
+    return Program(["plain", "norm"], dtype, optimizer, 12, "auto", 0, list(actions))
 
 
 @pytest.mark.timeout(600 + PROGRAMS)
@@ -25,6 +36,8 @@ def test_random_programs(shard):
         suppress_health_check=list(HealthCheck),
     )
     @given(programs)
+    @example(small(torch.float32, "sgd", run_out(4), TRAIN, run_out(2)))
+    @example(small(torch.bfloat16, "adamw", TRAIN, ("suspend", {}), TRAIN, run_out(3)))
     def check(program):
         expected, actual = (Run(program, limited).play() for limited in (False, True))
         for seen, wanted in zip(actual, expected, strict=True):

@@ -52,6 +52,17 @@ def through_flat_dcp(old, new, folder):
     through_dcp(old, new, folder, flatten_optimizer_state_dict=True)
 
 
+def test_state_that_was_read_before_follows_a_write_to_its_weight(device):
+    model = mlp(1).bfloat16()
+    optimizer, weight = twinmem.optim.AdamW(model.parameters()), model[0][0].weight
+    with twinmem.manage(model, optimizer, device):
+        train(model, optimizer, seed=1)
+        assert optimizer.state[weight]["remainder"].any()
+        with torch.no_grad():
+            weight.fill_(3)
+        assert not optimizer.state[weight]["remainder"].any()
+
+
 @pytest.mark.parametrize("managed", [True, False])
 @pytest.mark.parametrize(
     "resume",

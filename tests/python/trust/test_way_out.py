@@ -82,7 +82,7 @@ def test_queued_updates_run_although_the_host_is_full(device, way_out, tmp_path)
     expected = snapshot(after(1, deferred_adamw)[0])
     model = mlp()
     optimizer = deferred_adamw(model)
-    limits = {"model_data_limit": 4 * MATRIX, "host_limit": 36 * MATRIX}
+    limits = {"model_data_limit": 4 * MATRIX, "host_limit": 37 * MATRIX}
     with twinmem.manage(model, optimizer, device, **limits) as rt:
         # Weights that join later were not counted by `manage`.
         late = torch.optim.SGD([{"params": []}])
@@ -90,7 +90,7 @@ def test_queued_updates_run_although_the_host_is_full(device, way_out, tmp_path)
         late.add_param_group(
             {
                 "params": [
-                    nn.Parameter(torch.ones(WIDTH, WIDTH, device=TORCH_DEVICE)) for _ in range(12)
+                    nn.Parameter(torch.ones(WIDTH, WIDTH, device=TORCH_DEVICE)) for _ in range(13)
                 ]
             }
         )

@@ -118,6 +118,8 @@ class StateView:
 
     @_locked
     def get(self) -> Any:
+        if self._shown:
+            self._core.reconcile()
         self.show()
         return self._dicts if self._assigned is None else self._assigned
 
@@ -181,7 +183,7 @@ class StateView:
     @_locked
     def take_changes(self) -> None:
         if self._shown is not None:
-            self._load(self.get(), shown_again=True)
+            self._load(self._dicts if self._assigned is None else self._assigned, shown_again=True)
 
     @_locked
     def replace(self, states: Mapping[Any, Any]) -> None:

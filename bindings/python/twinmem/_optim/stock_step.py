@@ -20,8 +20,6 @@ Group = dict[str, Any]
 
 # How many tensors of a weight's size a stock update may make on its way.
 _MOST_TEMPORARIES = 4
-# Other data that has grown by no more than this, such as a kept loss, counts as the same.
-_LITTLE_BYTES = 4096
 
 # The optimizers that update each parameter on its own, with the parameter-sized tensors that they
 # keep. Their step can run on a few parameters at a time, which moves each tensor once, where the
@@ -210,7 +208,9 @@ class ManagedStep:
         if self._other_bytes() <= self._fitted_beside and self._stepped_once.issuperset(batch):
             return False
         copies = 2 + self._copies(group) + _MOST_TEMPORARIES
-        return not self._core.has_room(copies * sum(weight.nbytes for weight in batch))
+        # A small tensor brings its whole pack along, which is about as large as a batch at most.
+        packs = (2 + self._copies(group)) * self._core.batch_bytes
+        return not self._core.has_room(copies * sum(weight.nbytes for weight in batch) + packs)
 
     def _step_batch(self, group: Group, batch: list[torch.Tensor], attempt: Attempt) -> None:
         before = Before(self.optimizer, batch, copy=self._may_run_out(group, batch))
@@ -279,7 +279,7 @@ class ManagedStep:
                         self._step_batch(group, batch, attempt)
             finally:
                 optimizer.param_groups = groups
-        self._fitted_beside = max(self._fitted_beside, other_bytes + _LITTLE_BYTES)
+        self._fitted_beside = max(self._fitted_beside, other_bytes)
         self._stepped_once |= attempt.stepped
         return attempt.loss
 

@@ -163,7 +163,7 @@ def around_compiled_graphs(
 
 
 def hide_gradient_shares() -> Patch:
-    """Dynamo copies an input's `.grad` with it, and fails on a rank's share, whose shape differs."""
+    """Dynamo copies an input with its `.grad`, and fails on a share, whose shape differs."""
 
     def whole_gradient(gradient_of: Callable[..., Any], tensor: torch.Tensor) -> Any:
         gradient = gradient_of(tensor)
