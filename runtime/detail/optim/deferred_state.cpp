@@ -107,7 +107,11 @@ WeightState DeferredUpdates::state(const at::Tensor& weight) {
 void DeferredUpdates::reconcile() {
   const Busy busy(*this);
   for (Member& member : members_) {
-    if (!member.pending) member.reconcile();
+    if (member.pending || !member.has_state()) continue;
+    const at::Tensor& weight = member.weight();
+    const bool assigned = storage_key(weight) != storage_key(member.values());
+    if (assigned && !distribution_of(weight) && member.state_fits()) bind(member);
+    member.reconcile();
   }
 }
 

@@ -399,7 +399,9 @@ void DeferredUpdates::before_use(Engine& engine, std::span<const Request> reques
         run(*member);
         if (!write) continue;
         const Busy busy(*this);
-        if (role == Role::Weight && masters_kept_ == 0) member->before_outside_write();
+        if (masters_kept_ == 0 && storage_key(member->values()) == storage) {
+          member->before_outside_write();
+        }
         // Whoever writes a remainder is loading it for the weight as that is now.
         const at::Tensor remainder = member->remainder();
         if (role == Role::State && engine.storages(request.id).size() == 1 && remainder.defined() &&

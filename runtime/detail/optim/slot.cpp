@@ -5,6 +5,7 @@
 #include <absl/strings/str_join.h>
 #include <c10/util/accumulate.h>
 
+#include <twinmem/runtime/detail/checkpoint/streaming.h>
 #include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/optim/kernels/launch.h>
 #include <twinmem/runtime/detail/optim/slot.h>
@@ -36,6 +37,15 @@ Pins pinned(std::initializer_list<std::pair<at::Tensor, Access>> uses) {
   for (const auto& [tensor, access] : uses) pins.add(tensor, access);
   pins.acquire();
   return pins;
+}
+
+/// `Slot::reconcile` for when no tensor can be brought to the device.
+void reconcile_on_cpu(const at::Tensor& before, const at::Tensor& values,
+                      const at::Tensor& remainder) {
+  if (!remainder.defined()) return;
+  const at::Tensor mask = copy_out(before).view(at::kShort);
+  if (before.scalar_type() == c10::kShort) mask.eq_(copy_out(values).view(at::kShort));
+  copy_in(remainder, copy_out(remainder).mul_(mask));
 }
 
 bool among(const StateParts& parts, const StatePart& part) {
@@ -244,7 +254,7 @@ void Slot::accept_weight() {
   }
 }
 
-void Slot::reconcile() {
+void Slot::reconcile() try {
   if (!values_before_.defined()) return;
   // It takes two tensors at a time, so that it fits wherever a weight and its gradient do. First
   // the copy becomes a mask that is 1 where the weight is unchanged.
@@ -258,6 +268,12 @@ void Slot::reconcile() {
     const Pins pins = pinned({{values_before_, Access::Read}, {low_bits, Access::Write}});
     raw_elements(low_bits, low_bits.scalar_type()).mul_(values_before_.view(at::kShort));
   }
+  values_before_.reset();
+} catch (const OutOfMemoryError&) {
+  reconcile_on_cpu(values_before_, values(), remainder());
+  values_before_.reset();
+} catch (const HostMemoryError&) {
+  reconcile_on_cpu(values_before_, values(), remainder());
   values_before_.reset();
 }
 

@@ -13,6 +13,7 @@ SHARDS = int(os.environ.get("TWINMEM_FUZZ_SHARDS", "2"))
 PROGRAMS = int(os.environ.get("TWINMEM_FUZZ_PROGRAMS", "400"))
 SEED = int(os.environ.get("TWINMEM_FUZZ_SEED", "0"))
 TRAIN = ("train", {})
+WRITE = {"which": 0, "how": "view"}
 
 
 def run_out(free):
@@ -38,6 +39,7 @@ def test_random_programs(shard):
     @given(programs)
     @example(small(torch.float32, "sgd", run_out(4), TRAIN, run_out(2)))
     @example(small(torch.bfloat16, "adamw", TRAIN, ("suspend", {}), TRAIN, run_out(3)))
+    @example(small(torch.bfloat16, "twinmem", TRAIN, ("write", WRITE), run_out(0)))
     def check(program):
         expected, actual = (Run(program, limited).play() for limited in (False, True))
         for seen, wanted in zip(actual, expected, strict=True):

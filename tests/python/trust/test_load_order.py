@@ -61,6 +61,10 @@ def test_state_that_was_read_before_follows_a_write_to_its_weight(device):
         with torch.no_grad():
             weight.fill_(3)
         assert not optimizer.state[weight]["remainder"].any()
+        train(model, optimizer, seed=1)
+        assert optimizer.state[weight]["remainder"].any()
+        weight.data = torch.full_like(weight, 5)
+        assert not optimizer.state[weight]["remainder"].any()
 
 
 @pytest.mark.parametrize("managed", [True, False])
