@@ -120,10 +120,9 @@ void Block::point_storages() {
   for (Binding* binding : bindings_) {
     const auto storage = binding->live_storage();
     if (!storage) continue;
-    std::ignore =
-        storage
-            ->set_data_ptr({data + binding->offset, binding, &Binding::release, storage->device()})
-            .release_context();
+    char* const own = data == nullptr ? data : data + binding->offset;
+    std::ignore = storage->set_data_ptr({own, binding, &Binding::release, storage->device()})
+                      .release_context();
   }
 }
 
