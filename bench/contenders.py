@@ -1,7 +1,8 @@
-"""The systems of the training benchmark. All keep bf16 weights with fp32 AdamW state, and clip."""
+"""The systems of the training benchmark. All have bf16 weights and AdamW, and clip."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
@@ -64,7 +65,7 @@ def compute_only(model: nn.Module, _limit_bytes: int | None, _micro_batches: int
     def forward() -> None:
         model(last[0], labels=last[0])
 
-    return Contender(step, details=lambda: {"forward_seconds": seconds_per_call(forward, 3)})
+    return Contender(step, details=lambda: {"forward_seconds": seconds_per_call(forward, 1)})
 
 
 def resident(model: nn.Module, _limit_bytes: int | None, _micro_batches: int) -> Contender:
@@ -89,23 +90,39 @@ def resident(model: nn.Module, _limit_bytes: int | None, _micro_batches: int) ->
     return Contender(step)
 
 
+def _step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[torch.Tensor]
+) -> torch.Tensor:
+    loss = _backward(model, batches)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
+def no_runtime(model: nn.Module, _limit_bytes: int | None, _micro_batches: int) -> Contender:
+    """twinmem's AdamW on its own, with everything on the GPU and no limit."""
+    optimizer = twinmem.optim.AdamW(model.parameters(), lr=LR, max_grad_norm=MAX_GRAD_NORM)
+    return Contender(functools.partial(_step, model, optimizer))
+
+
 def managed(
     model: nn.Module,
     limit_bytes: int | None,
     _micro_batches: int,
-    policy: str = "auto",
     cpu_share: Any = "auto",
+    optimizer_class: Any = twinmem.optim.AdamW,
+    save_on_cpu: bool = False,
+    **options: Any,
 ) -> Contender:
-    optimizer = twinmem.optim.AdamW(
+    optimizer = optimizer_class(
         model.parameters(), lr=LR, max_grad_norm=MAX_GRAD_NORM, cpu_share=cpu_share
     )
-    runtime = twinmem.manage(model, optimizer, memory_limit=limit_bytes, policy=policy)
+    runtime = twinmem.manage(model, optimizer, memory_limit=limit_bytes, **options)
 
     def step(batches: list[torch.Tensor]) -> torch.Tensor:
-        loss = _backward(model, batches)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
+        hooks = torch.autograd.graph.save_on_cpu(pin_memory=True)
+        with hooks if save_on_cpu else contextlib.nullcontext():
+            return _step(model, optimizer, batches)
 
     def warming() -> bool:
         # A step's updates run in the next iteration, so a plan is two steady iterations old.
@@ -125,6 +142,9 @@ def managed(
             "h2d_bytes": last.h2d_bytes,
             "d2h_bytes": last.d2h_bytes,
             "stall_seconds": last.stall_seconds,
+            "activation_d2h_bytes": last.d2h_bytes_by_kind["activation"],
+            "kept_bytes": last.kept_bytes,
+            "steady": "".join(str(int(stats.steady)) for stats in runtime.history),
             "pinned_bytes": last.peak_host_bytes,
             "peak_model_bytes": last.peak_model_bytes,
             "model_data_bytes": runtime.model_bytes("device") + runtime.model_bytes("host"),
@@ -221,19 +241,29 @@ def _reflow(main_cores: str = "3") -> Result:
 
 Factory = Callable[[nn.Module, int | None, int], Contender]
 NAMES = (
-    "compute, resident, twinmem[:CPU_SHARE], gemini, fsdp2, zero2, zero3[:CPU_RATIO], "
-    "reflow[:MAIN_CORES]"
+    "compute, resident, no_runtime, gemini, fsdp2, zero2, zero3[:CPU_RATIO], reflow[:MAIN_CORES], "
+    "and each with [:CPU_SHARE]: twinmem, bf16_moments, resident_activations, save_on_cpu"
 )
 
 
 def by_name(name: str) -> Factory:
     system, *option = name.split(":")
+
+    def twin(**options: Any) -> Factory:
+        return functools.partial(
+            managed, cpu_share=float(option[0]) if option else "auto", **options
+        )
+
     factories: dict[str, Callable[[], Factory]] = {
         "compute": lambda: compute_only,
         "resident": lambda: resident,
-        "twinmem": lambda: functools.partial(
-            managed, cpu_share=float(option[0]) if option else "auto"
+        "no_runtime": lambda: no_runtime,
+        "twinmem": twin,
+        "bf16_moments": lambda: twin(
+            optimizer_class=functools.partial(twinmem.optim.AdamW, moments_dtype=torch.bfloat16)
         ),
+        "resident_activations": lambda: twin(activations="resident"),
+        "save_on_cpu": lambda: twin(activations="resident", save_on_cpu=True),
         "gemini": lambda: functools.partial(managed, policy="gemini", cpu_share=0.0),
         "fsdp2": lambda: fsdp2,
         "zero2": lambda: functools.partial(deepspeed, zero=_zero(2)),

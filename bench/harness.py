@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import multiprocessing
 import os
 import platform
+import statistics
 import time
 import traceback
 from collections.abc import Callable
@@ -30,19 +32,23 @@ def seconds_per_call(call: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def steady_seconds_per_call(call: Callable[[], object], count: int) -> float:
-    """The mean over `count` calls that follow another, by events on the current stream.
+def steady_seconds_of_calls(call: Callable[[], object], count: int) -> list[float]:
+    """The times of `count` calls in a row, by events on the current stream.
 
-    Nothing waits in between, so the calls take over as much deferred work as they leave.
+    Nothing waits in between, so each call takes over as much deferred work as it leaves.
     """
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    call()
-    start.record()
-    for _ in range(count):
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    events[0].record()
+    for event in events[1:]:
         call()
-    stop.record()
+        event.record()
     torch.cuda.synchronize()
-    return float(start.elapsed_time(stop)) / 1e3 / count
+    return [start.elapsed_time(stop) / 1e3 for start, stop in itertools.pairwise(events)]
+
+
+def steady_seconds_per_call(call: Callable[[], object], count: int) -> float:
+    """The mean over `count` calls that follow another."""
+    return statistics.fmean(steady_seconds_of_calls(call, count + 1)[1:])
 
 
 def _serve(measure: Callable[[], Result], answer: Connection) -> None:

@@ -2,51 +2,83 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-VOCABULARY = 32_000
 SEQUENCE = 2048
 
-# Hidden size, MLP size, layers, heads, KV heads.
+
+class Shape(NamedTuple):
+    hidden: int
+    mlp: int
+    layers: int
+    heads: int
+    kv_heads: int
+    vocabulary: int = 32_000
+    tied: bool = False
+
+
 SHAPES = {
-    "tiny": (64, 160, 2, 4, 2),
-    "1B": (2048, 8192, 16, 32, 8),
-    "3B": (3072, 8192, 28, 24, 8),
-    "7B": (4096, 14336, 32, 32, 8),
-    "12B": (5120, 14336, 42, 40, 8),
+    "tiny": Shape(64, 160, 2, 4, 2),
+    "1B": Shape(2048, 8192, 16, 32, 8),
+    "3B": Shape(3072, 8192, 28, 24, 8),
+    "3B-wide": Shape(3072, 8192, 28, 24, 8, 128_256, tied=True),
+    "7B": Shape(4096, 14336, 32, 32, 8),
+    "8B": Shape(4096, 14336, 32, 32, 8, 128_256),
+    "12B": Shape(5120, 14336, 42, 40, 8),
+    "24B": Shape(5120, 32768, 39, 40, 8),
 }
 
 
-def config(shape: str) -> LlamaConfig:
-    hidden, mlp, layers, heads, kv_heads = SHAPES[shape]
+def config(shape: str, sequence: int = SEQUENCE) -> LlamaConfig:
+    sizes = SHAPES[shape]
     return LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=hidden,
-        intermediate_size=mlp,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        max_position_embeddings=SEQUENCE,
+        vocab_size=sizes.vocabulary,
+        hidden_size=sizes.hidden,
+        intermediate_size=sizes.mlp,
+        num_hidden_layers=sizes.layers,
+        num_attention_heads=sizes.heads,
+        num_key_value_heads=sizes.kv_heads,
+        max_position_embeddings=sequence,
+        tie_word_embeddings=sizes.tied,
         use_cache=False,
     )
 
 
-def llama(shape: str, device: str | torch.device = "cuda") -> nn.Module:
-    """The same bf16 weights at each call, with activation checkpointing on."""
+def llama(
+    shape: str,
+    device: str | torch.device = "cuda",
+    *,
+    sequence: int = SEQUENCE,
+    checkpointing: bool = True,
+    liger: bool = False,
+) -> nn.Module:
+    """The same bf16 weights at each call. Liger's kernels stay on for the rest of the process."""
+    if liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
     torch.manual_seed(0)
     with torch.device(device):
-        model: nn.Module = AutoModelForCausalLM.from_config(config(shape), dtype=torch.bfloat16)
-    model.get_submodule("").gradient_checkpointing_enable(  # type: ignore[operator]
-        gradient_checkpointing_kwargs={"use_reentrant": False}
-    )
+        model: nn.Module = AutoModelForCausalLM.from_config(
+            config(shape, sequence), dtype=torch.bfloat16
+        )
+    if checkpointing:
+        model.get_submodule("").gradient_checkpointing_enable(  # type: ignore[operator]
+            gradient_checkpointing_kwargs={"use_reentrant": False}
+        )
     return model.train()
 
 
-def batches(count: int, tokens: int, device: str | torch.device = "cuda") -> list[torch.Tensor]:
-    """The same token ids at each call, `tokens` to a batch."""
-    length = min(SEQUENCE, tokens)
+def batches(
+    count: int, tokens: int, device: str | torch.device = "cuda", sequence: int = SEQUENCE
+) -> list[torch.Tensor]:
+    """The same token ids at each call, `tokens` to a batch. They suit every shape."""
+    length = min(sequence, tokens)
     generator = torch.Generator().manual_seed(1)
-    ids = torch.randint(VOCABULARY, (count, tokens // length, length), generator=generator)
+    vocabulary = min(shape.vocabulary for shape in SHAPES.values())
+    ids = torch.randint(vocabulary, (count, tokens // length, length), generator=generator)
     return list(ids.to(device))

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 import resource
+import statistics
 import time
 from pathlib import Path
 
@@ -15,11 +16,10 @@ import torch
 import contenders
 import shapes
 import timeline
-from harness import Result, in_own_process, report, seconds_per_call, steady_seconds_per_call
+from harness import Result, in_own_process, report, seconds_per_call, steady_seconds_of_calls
 
 #: The steps whose loss is reported, for comparing the systems.
 LOSS_STEPS = 3
-MOST_WARMUP_STEPS = 50
 LEAST_TIMED_STEPS = 3
 TIMED_SECONDS = 6
 
@@ -29,39 +29,56 @@ class Workload:
     shape: str
     limit_gib: float | None = None
     tokens: int = 8192
+    sequence: int = shapes.SEQUENCE
     micro_batches: int = 1
+    checkpointing: bool = True
+    liger: bool = False
+    warmup_steps: int = 50
+    timed_steps: int | None = None
     timelines: Path | None = None
 
 
 def measure(system: str, options: Workload) -> Result:
     # twinmem turns this on by itself. It spares the others fragmentation under the cap.
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    model = shapes.llama(options.shape)
+    model = shapes.llama(
+        options.shape,
+        sequence=options.sequence,
+        checkpointing=options.checkpointing,
+        liger=options.liger,
+    )
     count = sum(weight.numel() for weight in model.parameters())
-    batches = shapes.batches(options.micro_batches, options.tokens)
+    batches = shapes.batches(options.micro_batches, options.tokens, sequence=options.sequence)
     limit_bytes = int(options.limit_gib * 2**30) if options.limit_gib else None
     torch.cuda.synchronize()
     start = time.perf_counter()
     contender = contenders.by_name(system)(model, limit_bytes, options.micro_batches)
     step = functools.partial(contender.step, batches)
     losses: list[float] = []
-    for _ in range(LOSS_STEPS):
-        last_seconds = seconds_per_call(lambda: losses.append(step().item()), 1)
+    first_seconds = [
+        seconds_per_call(lambda: losses.append(step().item()), 1)
+        for _ in range(min(LOSS_STEPS, options.warmup_steps))
+    ]
     setup_seconds = time.perf_counter() - start
-    warmup_steps = LOSS_STEPS
-    while warmup_steps < MOST_WARMUP_STEPS and contender.warming():
+    warmup_steps = len(first_seconds)
+    while warmup_steps < options.warmup_steps and contender.warming():
         step()
         warmup_steps += 1
     torch.cuda.synchronize()
     warmup_seconds = time.perf_counter() - start
     torch.cuda.reset_peak_memory_stats()
     retries = torch.cuda.memory_stats()["num_alloc_retries"]
-    steps = max(LEAST_TIMED_STEPS, round(TIMED_SECONDS / last_seconds))
-    seconds = steady_seconds_per_call(step, steps)
+    steps = options.timed_steps or max(LEAST_TIMED_STEPS, round(TIMED_SECONDS / first_seconds[-1]))
+    # The first step after a wait finds the CPU's updates done. That counts unless steps are long.
+    skipped = 1 if first_seconds[-1] < TIMED_SECONDS else 0
+    each_seconds = steady_seconds_of_calls(step, skipped + steps)[skipped:]
+    seconds = statistics.fmean(each_seconds)
     result = {
         "parameters": count,
         "timed_steps": steps,
         "step_seconds": seconds,
+        "each_seconds": [round(each, 4) for each in each_seconds],
+        "first_seconds": [round(each, 4) for each in first_seconds],
         "tokens_per_second": options.tokens * options.micro_batches / seconds,
         "losses": losses,
         "setup_seconds": setup_seconds,
@@ -84,6 +101,11 @@ def main() -> None:
     parser.add_argument("--limit-gib", type=float, help="the cap on PyTorch's allocator")
     parser.add_argument("--tokens", type=int, default=8192, help="in each micro-batch")
     parser.add_argument("--micro-batches", type=int, default=1)
+    parser.add_argument("--sequence", type=int, default=shapes.SEQUENCE, help="its length")
+    parser.add_argument("--no-checkpointing", dest="checkpointing", action="store_false")
+    parser.add_argument("--liger", action="store_true", help="use Liger's fused kernels and loss")
+    parser.add_argument("--warmup-steps", type=int, default=50, help="the most, of at least 1")
+    parser.add_argument("--timed-steps", type=int, help="by default, those of about 6 seconds")
     parser.add_argument("--timelines", type=Path, help="a folder for twinmem's GPU timelines")
     options = vars(parser.parse_args())
     systems, workload = options.pop("systems"), Workload(**options)
@@ -91,7 +113,10 @@ def main() -> None:
         contenders.by_name(system)
     for system in systems:
         result = in_own_process(functools.partial(measure, system, workload))
-        report("train", {"workload": workload.shape, "system": system} | result)
+        report(
+            "train",
+            {"workload": workload.shape, "tokens": workload.tokens, "system": system} | result,
+        )
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ using detail::fail;
 
 static_assert(TWINMEM_NEVER == kNever);
 static_assert(TWINMEM_OTHER == static_cast<int>(TensorKind::Other));
+static_assert(TWINMEM_ACTIVATION == static_cast<int>(TensorKind::Activation));
 static_assert(TWINMEM_FURTHEST_IN_ITERATION == static_cast<int>(Order::FurthestInIteration));
 static_assert(TWINMEM_CREATE == static_cast<int>(Access::Create));
 
@@ -116,8 +117,8 @@ struct Ids : twinmem_ids {
 class Plugin final : public PlacementPolicy {
  public:
   Plugin(const twinmem_policy& table, const std::string& origin, const std::string& options,
-         std::shared_ptr<void> library)
-      : library_(std::move(library)) {
+         std::shared_ptr<void> library, bool places_activations)
+      : library_(std::move(library)), places_activations_(places_activations) {
     if (table.version != TWINMEM_PLUGIN_VERSION) {
       fail<PolicyError>(origin, " is of version ", table.version,
                         ", but this twinmem loads version ", TWINMEM_PLUGIN_VERSION,
@@ -164,6 +165,7 @@ class Plugin final : public PlacementPolicy {
   }
 
   [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] bool places_activations() const override { return places_activations_; }
 
  private:
   Context present(const PlacementContext& source) {
@@ -180,6 +182,7 @@ class Plugin final : public PlacementPolicy {
   }
 
   std::shared_ptr<void> library_;
+  bool places_activations_;
   twinmem_policy table_{};
   std::string name_;
   void* state_ = nullptr;
@@ -224,12 +227,15 @@ std::shared_ptr<PlacementPolicy> load_policy(const std::filesystem::path& path,
   if (entry == nullptr) fail<PolicyError>(origin, " does not export twinmem_plugin()");
   const twinmem_policy* table = entry();
   if (table == nullptr) fail<PolicyError>("twinmem_plugin() of ", origin, " returned NULL");
-  return std::make_shared<Plugin>(*table, origin, options, std::move(library));
+  const auto asks = reinterpret_cast<decltype(&twinmem_plugin_places_activations)>(
+      dlsym(handle, "twinmem_plugin_places_activations"));
+  return std::make_shared<Plugin>(*table, origin, options, std::move(library),
+                                  asks != nullptr && asks());
 }
 
 std::shared_ptr<PlacementPolicy> load_policy(const twinmem_policy& plugin,
                                              const std::string& options) {
-  return std::make_shared<Plugin>(plugin, "the plug-in", options, nullptr);
+  return std::make_shared<Plugin>(plugin, "the plug-in", options, nullptr, false);
 }
 
 }  // namespace twinmem

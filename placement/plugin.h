@@ -22,6 +22,8 @@ enum twinmem_kind {
   TWINMEM_GRADIENT,
   TWINMEM_OPTIMIZER_STATE,
   TWINMEM_OTHER,
+  /* Only a plug-in that defines twinmem_plugin_places_activations() sees this kind. */
+  TWINMEM_ACTIVATION,
 };
 
 /* Orders in which candidates can be walked, at O(log n) each. Ties go by id. */
@@ -122,8 +124,11 @@ typedef struct twinmem_policy {
   void (*destroy)(void* state);
 } twinmem_policy;
 
-/* The one function that a plug-in exports. */
+/* The function that every plug-in exports. */
 __attribute__((visibility("default"))) const twinmem_policy* twinmem_plugin(void);
+/* Optional. If it returns true, activations are among the candidates and in the compute list, and
+ * count in model_bytes, held_bytes, demand_bytes and room_bytes. */
+__attribute__((visibility("default"))) bool twinmem_plugin_places_activations(void);
 
 #ifdef __cplusplus
 }

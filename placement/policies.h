@@ -147,6 +147,7 @@ class TWINMEM_API Auto final : public PlacementPolicy {
   std::int64_t budget_bytes(const PlacementContext& context) override;
   Prefetch prefetch(const PlacementContext& context) override;
   [[nodiscard]] std::string name() const override { return "auto"; }
+  [[nodiscard]] bool places_activations() const override { return true; }
 
  private:
   class Follower;

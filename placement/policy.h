@@ -175,6 +175,10 @@ class TWINMEM_API PlacementPolicy {
   virtual Prefetch prefetch(const PlacementContext& /*context*/) { return {}; }
   /// For messages.
   [[nodiscard]] virtual std::string name() const { return "custom"; }
+  /// Whether the policy is to see activations too. They are then among the candidates and in the
+  /// trace, and count in the context's `model_bytes`, `held_bytes`, `demand_bytes` and
+  /// `room_bytes`. If its victims do not keep `model_data_bytes`, the manager adds others that do.
+  [[nodiscard]] virtual bool places_activations() const { return false; }
 };
 
 }  // namespace twinmem

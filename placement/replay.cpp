@@ -5,6 +5,7 @@
 
 #include <twinmem/placement/detail/replay/virtual_engine.h>
 #include <twinmem/placement/detail/schedule/lower_bound.h>
+#include <twinmem/placement/detail/schedule/trace_parts.h>
 #include <twinmem/placement/replay.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/base/rounding.h>
@@ -32,17 +33,16 @@ std::int64_t bytes_of(const Size& limit, const Trace& trace) {
   return limit.bytes_of(std::min(trace.limits.device_bytes, kVastBytes));
 }
 
-/// Throws unless what each period pins fits. Returns the room that is left in each.
-std::vector<std::int64_t> free_bytes(const detail::Gaps& gaps, const PlacementLimits& limits) {
-  std::vector<std::int64_t> free(gaps.period_count);
-  std::int64_t most_pinned = 0;
+/// Throws unless what each period pins fits.
+void check_fit(const Trace& trace, const detail::Gaps& gaps, const PlacementLimits& limits) {
   std::int64_t most_needed = 0;
-  for (std::size_t i = 0; i < free.size(); ++i) {
-    const detail::Conditions conditions{limits, gaps.non_model_bytes[i]};
-    free[i] = conditions.hard_limit_bytes() - gaps.pinned_bytes[i];
-    most_pinned = std::max(most_pinned, gaps.pinned_bytes[i]);
+  for (std::int32_t i = 0; i < gaps.period_count; ++i) {
     most_needed = std::max(most_needed, gaps.pinned_bytes[i] + gaps.non_model_bytes[i]);
   }
+  const std::int64_t most_pinned =
+      detail::has_activations(trace)
+          ? std::ranges::max(detail::Gaps(detail::model_data_of(trace)).pinned_bytes)
+          : std::ranges::max(gaps.pinned_bytes);
   const auto require = [](const char* limit, std::int64_t bytes, std::int64_t needed) {
     if (needed <= bytes) return;
     fail<OutOfMemoryError>(limit, " is ", format_bytes(bytes),
@@ -51,7 +51,16 @@ std::vector<std::int64_t> free_bytes(const detail::Gaps& gaps, const PlacementLi
   };
   require("model_data_limit", limits.model_data_bytes, most_pinned);
   require("memory_limit", limits.capacity_bytes, most_needed);
-  return free;
+}
+
+/// The least volume if `limits` hold for all of the tensors in `gaps`.
+std::int64_t least_volume(const detail::Gaps& gaps, const PlacementLimits& limits) {
+  std::vector<std::int64_t> free(gaps.period_count);
+  for (std::size_t i = 0; i < free.size(); ++i) {
+    const detail::Conditions conditions{limits, gaps.non_model_bytes[i]};
+    free[i] = conditions.hard_limit_bytes() - gaps.pinned_bytes[i];
+  }
+  return detail::least_move_volume(gaps, free);
 }
 
 /// The traced run kept its own limits. Where a period's pins and its peak together exceed them, the
@@ -129,7 +138,16 @@ std::int64_t lower_bound_bytes(const Trace& trace, const ReplayOptions& options)
   const detail::Gaps gaps(trace);
   if (const auto lowered = within_own_limits(trace, gaps, options))
     return lower_bound_bytes(*lowered, options);
-  return detail::least_move_volume(gaps, free_bytes(gaps, replay_limits(trace, options)));
+  const PlacementLimits limits = replay_limits(trace, options);
+  check_fit(trace, gaps, limits);
+  if (!detail::has_activations(trace)) return least_volume(gaps, limits);
+  // Each limit gives a bound. A policy that keeps no results has none to move.
+  Trace saved = trace;
+  for (TracedTensor& tensor : saved.tensors) {
+    if (tensor.saves_seconds > 0) tensor.bytes = 0;
+  }
+  return std::max(least_volume(detail::Gaps(saved), {.capacity_bytes = limits.capacity_bytes}),
+                  least_volume(detail::Gaps(detail::model_data_of(trace)), limits));
 }
 
 ReplayResult replay(const std::shared_ptr<const Trace>& trace, const PolicyChoice& policy,
@@ -139,11 +157,15 @@ ReplayResult replay(const std::shared_ptr<const Trace>& trace, const PolicyChoic
   if (const double rate = options.bytes_per_second.value_or(1); !(rate >= 1 && rate <= 1e18)) {
     fail<InvalidArgumentError>("bytes_per_second must be between 1 and 1e18, not ", rate);
   }
+  if (!policy.get()->places_activations() && detail::has_activations(*trace)) {
+    return replay(std::make_shared<Trace>(detail::with_resident_activations(*trace)), policy,
+                  options);
+  }
   {
     const detail::Gaps gaps(*trace);
     if (const auto lowered = within_own_limits(*trace, gaps, options))
       return replay(lowered, policy, options);
-    free_bytes(gaps, replay_limits(*trace, options));
+    check_fit(*trace, gaps, replay_limits(*trace, options));
   }
 
   const std::int64_t most =

@@ -34,6 +34,7 @@ struct Timeline {
     double start_seconds = 0;
     double end_seconds = 0;
     std::int64_t model_bytes = 0;
+    /// All other device memory, with the activations that are placed.
     std::int64_t non_model_bytes = 0;
   };
 

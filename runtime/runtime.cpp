@@ -32,7 +32,7 @@ Runtime::Runtime(const ModelTensors& model, const ManageOptions& options)
           options.device, options.policy.get(),
           {options.memory_limit, options.model_data_limit, options.host_limit},
           detail::Engine::Payloads::FollowStorages)),
-      core_(detail::RuntimeCore::create(engine_)),
+      core_(detail::RuntimeCore::create(engine_, options.activations)),
       model_(model) {
   if (!options.weights) {
     check_has_values(model);
@@ -69,6 +69,10 @@ std::shared_ptr<void> Runtime::begin_step() {
 
 void Runtime::end_iteration() {
   core_->end_iteration();
+}
+
+std::shared_ptr<void> Runtime::place_activations() {
+  return core_->place_activations();
 }
 
 std::shared_ptr<void> Runtime::use(const std::vector<at::Tensor>& tensors, bool write) {

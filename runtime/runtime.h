@@ -30,6 +30,13 @@ struct ModelTensors {
   std::vector<NamedTensor> buffers;
 };
 
+enum class ActivationMode : std::uint8_t {
+  /// They are placed when memory is short, if the policy places activations.
+  Auto,
+  /// They stay on the device, as in plain PyTorch.
+  Resident
+};
+
 struct ManageOptions {
   Device device = "auto";
   /// See `Limits`.
@@ -40,6 +47,7 @@ struct ManageOptions {
   /// A checkpoint or safetensors files to stream the model's values from. The model may then be on
   /// the meta device.
   std::optional<std::filesystem::path> weights;
+  ActivationMode activations = ActivationMode::Auto;
 };
 
 /// Places a model's weights, gradients and optimizer state while an ordinary training loop runs.
@@ -61,6 +69,10 @@ class TWINMEM_API Runtime final : public Manager {
     end_iteration();
   }
   void end_iteration() override;
+
+  /// While the token lives, the tensors that this thread saves for backward can leave the device
+  /// too. Hold it around the forward pass. It is not needed around backward.
+  [[nodiscard]] std::shared_ptr<void> place_activations();
 
   /// Keeps `tensors` on the device while the token lives, for code that takes raw pointers. Pass
   /// `write` if that code writes them.

@@ -91,6 +91,8 @@ class TWINMEM_API ShardedRuntime final : public Manager {
   /// what they say they are `doing` all throw.
   void barrier(const std::string& doing = "waiting in barrier()");
 
+  /// See `Runtime::place_activations`.
+  [[nodiscard]] std::shared_ptr<void> place_activations() { return local_->place_activations(); }
   /// While the token lives, backward passes add gradients up on each rank and reduce nothing.
   [[nodiscard]] std::shared_ptr<void> no_sync();
   /// While the token lives, each weight is this rank's flat share, as its gradient is, and ops on

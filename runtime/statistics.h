@@ -34,6 +34,11 @@ struct IterationStats {
 
   /// How long compute waited for copies. The call waits until the device has got that far.
   std::function<double()> stall_seconds = [] { return 0.0; };
+
+  /// The activations and kept results that twinmem placed, on the device and the host together.
+  std::int64_t peak_activation_bytes = 0;
+  /// Results that a recomputation was handed, and so did not compute again.
+  std::int64_t kept_bytes = 0;
 };
 
 }  // namespace twinmem

@@ -14,6 +14,10 @@ using detail::Lock;
 StatefulTensor::StatefulTensor(const at::Tensor& payload, std::string name,
                                std::optional<TensorState> state, TensorKind kind)
     : name_(std::move(name)), kind_(kind) {
+  if (kind == TensorKind::Activation) {
+    fail<InvalidArgumentError>("a stateful tensor is model data, so its kind is weight, gradient, ",
+                               "optimizer_state or other");
+  }
   if (payload.defined()) payload_reset(payload);
   if (state && (*state == TensorState::Free) == payload.defined()) {
     fail<InvalidArgumentError>("a stateful tensor ", payload.defined() ? "with" : "without",

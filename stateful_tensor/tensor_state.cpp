@@ -11,8 +11,8 @@ std::string_view to_string(TensorState state) {
 }
 
 std::string_view to_string(TensorKind kind) {
-  constexpr std::array<std::string_view, kTensorKindCount> kNames = {"weight", "gradient",
-                                                                     "optimizer_state", "other"};
+  constexpr std::array<std::string_view, kTensorKindCount> kNames = {
+      "weight", "gradient", "optimizer_state", "other", "activation"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

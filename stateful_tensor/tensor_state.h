@@ -12,8 +12,9 @@ namespace twinmem {
 enum class TensorState : std::uint8_t { Free, Hold, HoldAfterFwd, HoldAfterBwd, Compute };
 inline constexpr std::size_t kTensorStateCount = 5;
 
-enum class TensorKind : std::uint8_t { Weight, Gradient, OptimizerState, Other };
-inline constexpr std::size_t kTensorKindCount = 4;
+/// All kinds but `Activation` are model data. Only a runtime makes activations.
+enum class TensorKind : std::uint8_t { Weight, Gradient, OptimizerState, Other, Activation };
+inline constexpr std::size_t kTensorKindCount = 5;
 
 enum class Place : std::uint8_t { Host, Device };
 

@@ -34,6 +34,8 @@ void check_tensors(const Trace& trace) {
     check_bytes(tensor.bytes, "a tensor's bytes");
     total_bytes += tensor.bytes;
     check_bytes(total_bytes, "the sum of the tensors' bytes");
+    require(tensor.saves_seconds >= 0 && tensor.saves_seconds <= kMostSeconds,
+            "a kept result must save between 0 and 1e9 seconds, not ", tensor.saves_seconds);
     for (const TensorId member : tensor.members) {
       check_id(trace, member, "tensors", i);
       require(!packed[member] && trace.tensors[member].members.empty(), "tensors[", i,

@@ -47,10 +47,12 @@ struct TensorFree {
 struct TracedTensor {
   std::string name;
   TensorKind kind = TensorKind::Other;
-  /// Zero for an id that held no payload in the iteration.
+  /// Zero for an id that held no payload in the iteration. For an activation, the most seen.
   std::int64_t bytes = 0;
   /// For a pack, the small tensors that were packed into it. They have no uses of their own.
   std::vector<TensorId> members;
+  /// For an activation that is a kept result, the recomputation that it saves. Otherwise zero.
+  double saves_seconds = 0;
 
   bool operator==(const TracedTensor&) const = default;
 };
@@ -74,7 +76,7 @@ struct Trace {
   /// The compute list.
   std::vector<TensorUse> uses;
   std::vector<TensorFree> frees;
-  /// For each use, the peak of device memory other than model data in its group's period.
+  /// For each use, the peak of device memory outside `tensors` in its group's period.
   std::vector<std::int64_t> non_model_bytes;
   /// For each use that adjusts, the compute time of its period without stalls; zero for the others.
   /// Empty until the times are known.
@@ -86,6 +88,8 @@ struct Trace {
   double d2h_bytes_per_second = 0;
   /// For replay. A policy finds the limits that hold now in its context.
   TracedLimits limits;
+  /// Backward ran parts of the forward again, as activation checkpointing makes it do.
+  bool recomputes = false;
 
   bool operator==(const Trace&) const = default;
 };

@@ -26,6 +26,13 @@ void TraceBuilder::check_id(TensorId id) const {
     fail<InvalidArgumentError>("no tensor has the id ", id);
 }
 
+TensorId TraceBuilder::add_kept_result(std::string name, std::int64_t bytes, double saves_seconds) {
+  const TensorId id = add_tensor(std::move(name), bytes, TensorKind::Activation);
+  trace_.tensors[id].saves_seconds = saves_seconds;
+  trace_.recomputes = true;
+  return id;
+}
+
 void TraceBuilder::add_period(const TracePeriod& period) {
   const auto lists = {std::pair(&period.read, Access::Read),
                       std::pair(&period.write, Access::Write),

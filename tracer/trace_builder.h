@@ -27,6 +27,9 @@ class TWINMEM_API TraceBuilder {
   explicit TraceBuilder(double bytes_per_second = 0, std::int64_t fixed_bytes = 0);
 
   TensorId add_tensor(std::string name, std::int64_t bytes, TensorKind kind = TensorKind::Other);
+  /// An activation that saves `saves_seconds` of recomputation. The trace then `recomputes`.
+  TensorId add_kept_result(std::string name, std::int64_t bytes, double saves_seconds);
+  void set_recomputes(bool recomputes) { trace_.recomputes = recomputes; }
   void add_period(const TracePeriod& period);
   /// The tensor's payload goes away after the latest period.
   void free(TensorId id);

@@ -217,6 +217,8 @@ class Reader {
       version_ = value.whole;
     } else if (key_ == "fixed_bytes") {
       trace_.fixed_bytes = whole(value, "its value");
+    } else if (key_ == "recomputes") {
+      trace_.recomputes = whole(value, "its value") != 0;
     } else if (key_ == "h2d_bytes_per_second") {
       trace_.h2d_bytes_per_second = number(value, "its value");
     } else if (key_ == "d2h_bytes_per_second") {
@@ -257,10 +259,12 @@ class Reader {
       tensor.name = value.words;
     } else if (field_ == "kind") {
       tensor.kind = choice<TensorKind, kTensorKindCount>(
-          value, "a kind of weight, gradient, optimizer_state or other");
+          value, "a kind of weight, gradient, optimizer_state, activation or other");
     } else if (field_ == "bytes") {
       tensor.bytes = whole(value, "its bytes");
       sized_ = true;
+    } else if (field_ == "saves_seconds") {
+      tensor.saves_seconds = number(value, "its saved seconds");
     } else if (field_ == "members" && value.type != Type::List) {
       refuse("needs a list for its members");
     }
@@ -356,6 +360,7 @@ std::string trace_to_json(const Trace& trace) {
                           ",\n\"h2d_bytes_per_second\": ", dump(trace.h2d_bytes_per_second),
                           ",\n\"d2h_bytes_per_second\": ", dump(trace.d2h_bytes_per_second),
                           ",\n\"fixed_bytes\": ", trace.fixed_bytes,
+                          ",\n\"recomputes\": ", trace.recomputes ? 1 : 0,
                           ",\n\"limits\": {\"device_bytes\":", dump_limit(limits.device_bytes),
                           ",\"memory_limit_bytes\":", dump_limit(limits.memory_limit_bytes),
                           ",\"model_data_limit_bytes\":", dump_limit(limits.model_data_limit_bytes),
@@ -364,7 +369,9 @@ std::string trace_to_json(const Trace& trace) {
   for (const TracedTensor& tensor : trace.tensors) {
     tensors.row("{\"name\":", dump(tensor.name), ",\"kind\":\"", to_string(tensor.kind),
                 "\",\"bytes\":", tensor.bytes,
-                tensor.members.empty() ? "" : ",\"members\":" + dump(tensor.members), "}");
+                tensor.members.empty() ? "" : ",\"members\":" + dump(tensor.members),
+                tensor.saves_seconds == 0 ? "" : ",\"saves_seconds\":" + dump(tensor.saves_seconds),
+                "}");
   }
   tensors.close();
   ListWriter uses(json, "uses");

@@ -10,7 +10,7 @@
 namespace twinmem {
 
 /// The newest version of the trace format, which is the one written.
-inline constexpr std::int64_t kTraceVersion = 1;
+inline constexpr std::int64_t kTraceVersion = 2;
 /// A larger file is refused unread. This holds over twenty million uses.
 inline constexpr std::int64_t kMostTraceBytes = std::int64_t{1} << 30;
 

@@ -23,7 +23,9 @@ using namespace twinmem;
 using twinmem::detail::fail;
 
 static_assert(TWINMEM_COMPUTE == static_cast<int>(TensorState::Compute));
-static_assert(std::extent_v<decltype(twinmem_statistics::h2d_bytes_by_kind)> == kTensorKindCount);
+/// A manager of stateful tensors has no activations, which are the last kind.
+constexpr std::size_t kKindCount = std::extent_v<decltype(twinmem_statistics::h2d_bytes_by_kind)>;
+static_assert(kKindCount == static_cast<std::size_t>(TensorKind::Activation));
 
 thread_local std::string last_error;
 
@@ -129,8 +131,8 @@ twinmem_statistics statistics_of(const IterationStats& stats) {
                          .peak_host_bytes = stats.peak_host_bytes,
                          .stall_seconds = stats.stall_seconds(),
                          .steady = stats.steady};
-  std::ranges::copy(stats.h2d_bytes_by_kind, out.h2d_bytes_by_kind);
-  std::ranges::copy(stats.d2h_bytes_by_kind, out.d2h_bytes_by_kind);
+  std::copy_n(stats.h2d_bytes_by_kind.begin(), kKindCount, out.h2d_bytes_by_kind);
+  std::copy_n(stats.d2h_bytes_by_kind.begin(), kKindCount, out.d2h_bytes_by_kind);
   return out;
 }
 

@@ -48,7 +48,7 @@ void bind_traces(py::module_& module);
 void bind_optim(py::module_& module);
 void bind_checkpoints(py::module_& module);
 void bind_sharding(py::module_& module);
-void bind_compiled(py::module_& module);
+void bind_patches(py::module_& module);
 void bind_tools(py::module_& module);
 
 /// A number, a text or None. Anything else is an InvalidArgumentError that names `what`.

@@ -33,8 +33,9 @@ TensorKind to_kind(py::handle kind) {
     if (kind.equal(py::cast(to_string(static_cast<TensorKind>(i)))))
       return static_cast<TensorKind>(i);
   }
-  fail<InvalidArgumentError>("a kind is weight, gradient, optimizer_state or other, not ",
-                             py::repr(kind).cast<std::string>());
+  fail<InvalidArgumentError>(
+      "a kind is weight, gradient, optimizer_state, activation or other, not ",
+      py::repr(kind).cast<std::string>());
 }
 
 py::object from_kind(TensorKind kind) {
@@ -59,7 +60,7 @@ PYBIND11_MODULE(_core, module) {
   bind_optim(module);
   bind_checkpoints(module);
   bind_sharding(module);
-  bind_compiled(module);
+  bind_patches(module);
   bind_tools(module);
   module.def("format_bytes", &twinmem::format_bytes, "bytes"_a);
 }

@@ -61,11 +61,13 @@ std::int64_t to_budget(const py::object& answer) {
 /// for the lock gives the GIL up.
 class PythonPolicy final : public PlacementPolicy {
  public:
-  PythonPolicy(py::object policy, const py::str& name, bool budgets, bool prefetches)
+  PythonPolicy(py::object policy, const py::str& name, bool budgets, bool prefetches,
+               bool places_activations)
       : policy_(held_by_cpp(std::move(policy))),
         name_(text_of(name)),
         budgets_(budgets),
-        prefetches_(prefetches) {}
+        prefetches_(prefetches),
+        places_activations_(places_activations) {}
 
   std::vector<TensorId> evict(const EvictionRequest& request) override {
     return ask<RequestView>("evict", request, request.needed_bytes, [&](const py::object& answer) {
@@ -88,6 +90,7 @@ class PythonPolicy final : public PlacementPolicy {
   }
 
   [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] bool places_activations() const override { return places_activations_; }
   [[nodiscard]] PyObject* object() const { return policy_->ptr(); }
 
  private:
@@ -118,6 +121,7 @@ class PythonPolicy final : public PlacementPolicy {
   std::string name_;
   bool budgets_;
   bool prefetches_;
+  bool places_activations_;
 };
 
 void bind_native_policy(py::module_& module) {
@@ -141,8 +145,10 @@ void bind_native_policy(py::module_& module) {
     return load_policy(path, options);
   });
   module.def("python_policy",
-             [](py::object policy, const py::str& name, bool budgets, bool prefetches) -> Policy {
-               return std::make_shared<PythonPolicy>(std::move(policy), name, budgets, prefetches);
+             [](py::object policy, const py::str& name, bool budgets, bool prefetches,
+                bool places_activations) -> Policy {
+               return std::make_shared<PythonPolicy>(std::move(policy), name, budgets, prefetches,
+                                                     places_activations);
              });
   module.def("const_policy", [](py::handle budget) -> Policy {
     return std::make_shared<policies::Const>(to_size(budget, "budget"));

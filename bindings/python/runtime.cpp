@@ -32,6 +32,8 @@ void bind_statistics(py::module_& module) {
       .def_readonly("peak_model_bytes", &IterationStats::peak_model_bytes)
       .def_readonly("peak_device_bytes", &IterationStats::peak_device_bytes)
       .def_readonly("peak_host_bytes", &IterationStats::peak_host_bytes)
+      .def_readonly("peak_activation_bytes", &IterationStats::peak_activation_bytes)
+      .def_readonly("kept_bytes", &IterationStats::kept_bytes)
       .def_property_readonly("stall_seconds",
                              [](const IterationStats& stats) {
                                const ReleasedGil released;
@@ -105,6 +107,13 @@ void drop_runtime(Runtime* runtime) {
 
 }  // namespace
 
+ActivationMode to_activation_mode(py::handle mode) {
+  if (mode.equal(py::str("auto"))) return ActivationMode::Auto;
+  if (mode.equal(py::str("resident"))) return ActivationMode::Resident;
+  detail::fail<InvalidArgumentError>("activations is \"auto\" or \"resident\", not ",
+                                     py::repr(mode).cast<std::string>());
+}
+
 void bind_runtime(py::module_& module) {
   bind_statistics(module);
   bind_managers(module);
@@ -115,10 +124,14 @@ void bind_runtime(py::module_& module) {
                                                          policy_is_collectable<Runtime>())
       .def(py::init([](const Named& weights, const Named& buffers, py::handle device,
                        py::handle memory_limit, py::handle model_data_limit, py::handle host_limit,
-                       py::handle policy) {
-        const ManageOptions options{to_device(device), to_size(memory_limit, "memory_limit"),
+                       py::handle policy, py::handle activations) {
+        const ManageOptions options{to_device(device),
+                                    to_size(memory_limit, "memory_limit"),
                                     to_size(model_data_limit, "model_data_limit"),
-                                    to_size(host_limit, "host_limit"), to_policy(policy)};
+                                    to_size(host_limit, "host_limit"),
+                                    to_policy(policy),
+                                    std::nullopt,
+                                    to_activation_mode(activations)};
         const ReleasedGil released;
         // Python looks tensors up in the module, and may fill those on the meta device itself.
         std::shared_ptr<Runtime> runtime(new Runtime({}, options),
@@ -126,6 +139,7 @@ void bind_runtime(py::module_& module) {
         runtime->core().take_model({to_named(weights), to_named(buffers)});
         return runtime;
       }))
+      .def("stress_activations", [](Runtime& runtime) { runtime.core().stress_activations(); })
       .def("mark_filled", [](Runtime& runtime) { runtime.core().mark_filled(); })
       .def("holds",
            [](Runtime& runtime, const at::Tensor& tensor) { return runtime.core().holds(tensor); })
@@ -181,8 +195,8 @@ void bind_runtime(py::module_& module) {
                             bool is_new) { runtime.core().take_state(weight, key, state, is_new); })
       .def(
           "enter_unit",
-          [](Runtime& runtime, std::vector<at::Tensor> tensors) {
-            return runtime.core().enter_unit(std::move(tensors));
+          [](Runtime& runtime, std::vector<at::Tensor> tensors, std::string name) {
+            return runtime.core().enter_unit(std::move(tensors), std::move(name));
           },
           WithoutGil())
       .def("leave_unit",

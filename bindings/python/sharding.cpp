@@ -22,13 +22,18 @@ void drop_sharded(ShardedRuntime* runtime) {
 std::shared_ptr<ShardedRuntime> shard(const Named& weights, const Named& buffers,
                                       py::handle process_group, py::handle device,
                                       py::handle memory_limit, py::handle model_data_limit,
-                                      py::handle host_limit, py::handle policy, bool keep_gathered,
+                                      py::handle host_limit, py::handle policy,
+                                      py::handle activations, bool keep_gathered,
                                       py::handle chunk_size) {
   const auto group = c10::intrusive_ptr<c10d::ProcessGroup>::unsafe_reclaim_from_nonowning(
       process_group.cast<c10d::ProcessGroup*>());
-  const ManageOptions options{to_device(device), to_size(memory_limit, "memory_limit"),
+  const ManageOptions options{to_device(device),
+                              to_size(memory_limit, "memory_limit"),
                               to_size(model_data_limit, "model_data_limit"),
-                              to_size(host_limit, "host_limit"), to_policy(policy)};
+                              to_size(host_limit, "host_limit"),
+                              to_policy(policy),
+                              std::nullopt,
+                              to_activation_mode(activations)};
   const Sharding sharding{keep_gathered, to_size(chunk_size, "chunk_size")};
   const ReleasedGil released;
   return {ShardedRuntime::create({to_named(weights), to_named(buffers)}, group, options, sharding)
@@ -65,8 +70,8 @@ void bind_sharded_runtime(py::module_& module) {
   };
   py::class_<ShardedRuntime, std::shared_ptr<ShardedRuntime>>(module, "ShardedRuntime")
       .def(py::init(&shard), "weights"_a, "buffers"_a, "process_group"_a, "device"_a,
-           "memory_limit"_a, "model_data_limit"_a, "host_limit"_a, "policy"_a, "keep_gathered"_a,
-           "chunk_size"_a)
+           "memory_limit"_a, "model_data_limit"_a, "host_limit"_a, "policy"_a, "activations"_a,
+           "keep_gathered"_a, "chunk_size"_a)
       .def_property_readonly("local", &ShardedRuntime::local)
       .def("begin_step", as_token(&ShardedRuntime::begin_step), WithoutGil())
       .def("no_sync", as_token(&ShardedRuntime::no_sync), WithoutGil())

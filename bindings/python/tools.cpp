@@ -1,3 +1,4 @@
+#include <twinmem/placement/detail/keeping.h>
 #include <twinmem/runtime/detail/measuring/link_probe.h>
 #include <twinmem/stateful_tensor/detail/cuda/slack.h>
 
@@ -7,6 +8,19 @@ namespace twinmem::python {
 
 void bind_tools(py::module_& module) {
   module.def("first_slack_bytes", &detail::first_slack_bytes, "usable_bytes"_a);
+  using Result = std::tuple<double, double, std::int64_t, std::int64_t>;
+  module.def(
+      "choose_kept",
+      [](const std::vector<Result>& results, std::int64_t spare_device_bytes,
+         std::int64_t host_bytes, double link_bytes_per_second) {
+        std::vector<detail::Keepable> figures;
+        figures.reserve(results.size());
+        for (const auto& [seconds, flops, bytes, held] : results)
+          figures.push_back({seconds, flops, bytes, held});
+        return detail::choose_kept(figures,
+                                   {spare_device_bytes, host_bytes, link_bytes_per_second});
+      },
+      "results"_a, "spare_device_bytes"_a, "host_bytes"_a, "link_bytes_per_second"_a);
   module.def("describe_machine", [] {
     const detail::Machine machine = detail::describe_machine();
     return py::dict("physical_host_bytes"_a = machine.physical_host_bytes,

@@ -22,4 +22,6 @@ Named to_pairs(const std::vector<NamedTensor>& tensors);
 /// A Device, a name, or a torch.device.
 Device to_device(py::handle device);
 
+ActivationMode to_activation_mode(py::handle mode);
+
 }  // namespace twinmem::python

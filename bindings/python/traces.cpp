@@ -21,7 +21,8 @@ void bind_trace(py::module_& module) {
       .def_property_readonly("kind",
                              [](const TracedTensor& tensor) { return from_kind(tensor.kind); })
       .def_readonly("bytes", &TracedTensor::bytes)
-      .def_readonly("members", &TracedTensor::members);
+      .def_readonly("members", &TracedTensor::members)
+      .def_readonly("saves_seconds", &TracedTensor::saves_seconds);
   py::class_<TensorUse>(module, "TensorUse", "One entry of the compute list.")
       .def_readonly("id", &TensorUse::id)
       .def_property_readonly("access", [](const TensorUse& use) { return to_string(use.access); })
@@ -45,6 +46,7 @@ void bind_trace(py::module_& module) {
       .def_readonly("period_seconds", &Trace::period_seconds)
       .def_property_readonly("timed",
                              [](const Trace& trace) { return !trace.period_seconds.empty(); })
+      .def_readonly("recomputes", &Trace::recomputes)
       .def_readonly("fixed_bytes", &Trace::fixed_bytes)
       .def_readonly("h2d_bytes_per_second", &Trace::h2d_bytes_per_second)
       .def_readonly("d2h_bytes_per_second", &Trace::d2h_bytes_per_second)
@@ -76,6 +78,9 @@ void bind_trace(py::module_& module) {
           },
           py::kw_only(), "read"_a = Ids(), "write"_a = Ids(), "create"_a = Ids(), "seconds"_a = 0,
           "non_model_bytes"_a = 0, "hold"_a = 1)
+      .def("add_kept_result", &TraceBuilder::add_kept_result, "name"_a, "bytes"_a,
+           "saves_seconds"_a)
+      .def("set_recomputes", &TraceBuilder::set_recomputes, "recomputes"_a)
       .def("free", &TraceBuilder::free, "id"_a)
       .def(
           "build",
@@ -172,6 +177,8 @@ py::dict flatten(const IterationStats& stats, const std::string& prefix) {
   put("peak_model_bytes", stats.peak_model_bytes);
   put("peak_device_bytes", stats.peak_device_bytes);
   put("peak_host_bytes", stats.peak_host_bytes);
+  put("peak_activation_bytes", stats.peak_activation_bytes);
+  put("kept_bytes", stats.kept_bytes);
   for (std::size_t kind = 0; kind < kTensorKindCount; ++kind) {
     const std::string_view name = to_string(static_cast<TensorKind>(kind));
     put(detail::text("h2d_bytes_by_kind/", name), stats.h2d_bytes_by_kind.at(kind));

@@ -42,6 +42,12 @@ std::int64_t Conditions::hard_limit_bytes() const {
                   limits.capacity_bytes - non_model_bytes + reclaimable_bytes);
 }
 
+Conditions Conditions::with_activations(std::int64_t activation_bytes) const {
+  Conditions wider = *this;
+  wider.limits.model_data_bytes += std::min(activation_bytes, kNever - limits.model_data_bytes);
+  return wider;
+}
+
 std::string Conditions::advice(std::int64_t model_bytes, std::int64_t more_bytes) const {
   // A batch cannot shrink without end.
   constexpr std::int64_t kMostShrinking = 32;
@@ -99,7 +105,8 @@ void Planner::describe(const Conditions& conditions) {
     request_.non_model_bytes =
         std::max(request_.non_model_bytes, request_.trace->non_model_bytes[list.index()]);
   }
-  request_.room_bytes = conditions.limits.room_beside(request_.non_model_bytes);
+  request_.room_bytes = conditions.with_activations(residency_.activations().bytes())
+                            .limits.room_beside(request_.non_model_bytes);
   request_.model_bytes = residency_.device_bytes();
   request_.held_bytes = residency_.held_bytes();
   request_.demand_bytes = residency_.demand_bytes();
@@ -108,10 +115,12 @@ void Planner::describe(const Conditions& conditions) {
   mentioned_in_.resize(residency_.id_count());
 }
 
-void Planner::check_fit(const Conditions& conditions) const {
-  const std::int64_t needed = request_.model_bytes - request_.held_bytes + request_.demand_bytes;
+void Planner::check_fit(Conditions conditions) const {
+  if (request_.demand_bytes == 0) return;
+  const std::int64_t needed = residency_.model_data().needed_bytes();
+  conditions.non_model_bytes += residency_.activations().needed_bytes();
   const std::int64_t limit = conditions.hard_limit_bytes();
-  if (needed <= limit || request_.demand_bytes == 0) return;
+  if (needed <= limit) return;
   const bool over_model_data_limit = needed > conditions.limits.model_data_bytes;
   const std::string cause =
       over_model_data_limit
@@ -136,7 +145,7 @@ bool Planner::first_mention(const char* method, TensorId id) {
   return std::exchange(mentioned_in_[id], answer_) != answer_;
 }
 
-std::int64_t Planner::accept_prefetch(std::int64_t spare_bytes) {
+Planner::Bytes Planner::accept_prefetch(Bytes spare) {
   const Prefetch answer = ask("prefetch", [&] { return policy_->prefetch(request_); });
   for (const TensorId id : answer.write_back) {
     if (!first_mention("prefetch", id)) continue;
@@ -144,22 +153,37 @@ std::int64_t Planner::accept_prefetch(std::int64_t spare_bytes) {
     if (entry.evictable() && entry.dirty) decision_.write_back.push_back(id);
   }
   ++answer_;
-  std::int64_t bytes = 0;
+  Bytes taken;
   bool fits = true;
   for (const TensorId id : answer.fetch) {
     if (!first_mention("prefetch", id)) continue;
     const auto& entry = residency_.entry(id);
     if (!entry.present || entry.on_device || entry.pins > 0) continue;
-    fits = fits && bytes + entry.bytes <= spare_bytes;
+    const Bytes more{taken.all + entry.bytes,
+                     taken.model_data + (entry.activation() ? 0 : entry.bytes)};
+    fits = fits && more.all <= spare.all && more.model_data <= spare.model_data;
     if (!fits) continue;
-    bytes += entry.bytes;
+    taken = more;
     decision_.prefetch.push_back(id);
   }
-  return bytes;
+  return taken;
 }
 
-void Planner::choose_victims(std::int64_t needed_bytes, std::vector<TensorId>& victims) {
-  request_.needed_bytes = std::min(needed_bytes, request_.held_bytes);
+void Planner::add_model_victims(std::int64_t bytes, std::vector<TensorId>& victims) const {
+  const Order order = request_.warmup ? Order::LeastRecentlyUsed : Order::FurthestNextUse;
+  for (const Candidate& candidate : request_.candidates.by(order)) {
+    if (candidate.kind == TensorKind::Activation || mentioned_in_[candidate.id] == answer_)
+      continue;
+    victims.push_back(candidate.id);
+    bytes -= candidate.bytes;
+    if (bytes <= 0) return;
+  }
+}
+
+void Planner::choose_victims(Bytes needed, std::vector<TensorId>& victims) {
+  needed.all = std::min(needed.all, request_.held_bytes);
+  needed.model_data = std::min(needed.model_data, residency_.model_data().held_bytes);
+  request_.needed_bytes = std::max(needed.all, needed.model_data);
   if (request_.needed_bytes <= 0) return;
   std::int64_t freed = 0;
   for (const TensorId id : ask("evict", [&] { return policy_->evict(request_); })) {
@@ -175,21 +199,30 @@ void Planner::choose_victims(std::int64_t needed_bytes, std::vector<TensorId>& v
       fail<PolicyError>("evict() of the policy \"", policy_->name(), "\" named ",
                         residency_.name(id), " (id ", id, "), ", fault);
     }
-    if (freed >= request_.needed_bytes) continue;
+    const auto& entry = residency_.entry(id);
+    freed += entry.bytes;
+    // An activation goes only for room that the model data which must go anyway does not make.
+    const bool for_capacity = needed.all > std::max<std::int64_t>(needed.model_data, 0);
+    if (!for_capacity && (entry.activation() || needed.model_data <= 0)) continue;
     victims.push_back(id);
-    freed += residency_.entry(id).bytes;
+    needed.all -= entry.bytes;
+    if (!entry.activation() && needed.model_data > 0) needed.model_data -= entry.bytes;
   }
   if (freed < request_.needed_bytes) {
     fail<PolicyError>("evict() of the policy \"", policy_->name(), "\" freed ", freed, " of the ",
                       request_.needed_bytes, " bytes needed, with ", request_.held_bytes,
                       " on offer");
   }
+  if (needed.model_data > 0) add_model_victims(needed.model_data, victims);
 }
 
 std::int64_t Planner::budget_bytes(const Conditions& conditions) {
   describe(conditions);
   const std::int64_t budget = ask("budget_bytes", [&] { return policy_->budget_bytes(request_); });
-  return std::max<std::int64_t>(0, std::min(budget, conditions.hard_limit_bytes()));
+  return std::max<std::int64_t>(
+      0,
+      std::min(budget,
+               conditions.with_activations(residency_.activations().bytes()).hard_limit_bytes()));
 }
 
 const Decision& Planner::decide(const Conditions& conditions) {
@@ -200,15 +233,21 @@ const Decision& Planner::decide(const Conditions& conditions) {
   const std::int64_t budget = budget_bytes(conditions);
   check_fit(conditions);
   const std::int64_t wanted = request_.model_bytes + request_.demand_bytes;
-  const std::int64_t ahead = accept_prefetch(budget - (wanted - request_.held_bytes));
-  choose_victims(wanted + ahead - budget, decision_.evict);
+  const Residency::Totals& model = residency_.model_data();
+  const std::int64_t model_limit = conditions.limits.model_data_bytes;
+  const Bytes ahead = accept_prefetch(
+      {budget - (wanted - request_.held_bytes), model_limit - model.needed_bytes()});
+  choose_victims({wanted + ahead.all - budget,
+                  model.device_bytes + model.demand_bytes + ahead.model_data - model_limit},
+                 decision_.evict);
   return decision_;
 }
 
-std::vector<TensorId> Planner::relieve(std::int64_t bytes, const Conditions& conditions) {
+std::vector<TensorId> Planner::relieve(std::int64_t bytes, const Conditions& conditions,
+                                       std::int64_t model_bytes) {
   describe(conditions);
   std::vector<TensorId> victims;
-  choose_victims(bytes, victims);
+  choose_victims({bytes, model_bytes}, victims);
   return victims;
 }
 

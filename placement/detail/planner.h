@@ -12,7 +12,7 @@ namespace twinmem::detail {
 /// What the device looks like at one adjustment.
 struct Conditions {
   PlacementLimits limits;
-  /// Device memory that is not this manager's model data, now.
+  /// Device memory that this manager does not place, now.
   std::int64_t non_model_bytes = 0;
   /// The part of that which other managers of the device can evict.
   std::int64_t reclaimable_bytes = 0;
@@ -26,6 +26,9 @@ struct Conditions {
   [[nodiscard]] std::string advice(std::int64_t model_bytes, std::int64_t more_bytes) const;
   /// The most model data that the device can take now, slack included.
   [[nodiscard]] std::int64_t hard_limit_bytes() const;
+  /// The conditions for model data and `activation_bytes` together. The limit on model data does
+  /// not count activations, so it rises by as much.
+  [[nodiscard]] Conditions with_activations(std::int64_t activation_bytes) const;
 };
 
 /// Moves to carry out, in this order.
@@ -46,7 +49,9 @@ class Planner {
   /// fit, and PolicyError if the policy fails.
   const Decision& decide(const Conditions& conditions);
   /// Victims that free `bytes`, or all that can be freed, for an allocation that found no memory.
-  std::vector<TensorId> relieve(std::int64_t bytes, const Conditions& conditions);
+  /// At least `model_bytes` of that are model data.
+  std::vector<TensorId> relieve(std::int64_t bytes, const Conditions& conditions,
+                                std::int64_t model_bytes = 0);
   /// The model data that the policy would keep on the device now.
   std::int64_t budget_bytes(const Conditions& conditions);
 
@@ -55,12 +60,20 @@ class Planner {
   [[nodiscard]] const PlacementPolicy& policy() const { return *policy_; }
 
  private:
+  /// An amount under each of the two limits.
+  struct Bytes {
+    std::int64_t all = 0;
+    std::int64_t model_data = 0;
+  };
+
   template <typename Call>
   auto ask(const char* method, Call call);
   void describe(const Conditions& conditions);
-  void check_fit(const Conditions& conditions) const;
-  std::int64_t accept_prefetch(std::int64_t spare_bytes);
-  void choose_victims(std::int64_t needed_bytes, std::vector<TensorId>& victims);
+  void check_fit(Conditions conditions) const;
+  /// Returns the part of `spare` that the accepted fetches take.
+  Bytes accept_prefetch(Bytes spare);
+  void choose_victims(Bytes needed, std::vector<TensorId>& victims);
+  void add_model_victims(std::int64_t bytes, std::vector<TensorId>& victims) const;
   /// Refuses an unknown id. Returns false if `id` was already seen in this answer.
   bool first_mention(const char* method, TensorId id);
 

@@ -8,10 +8,12 @@ namespace twinmem::detail {
 void Residency::count(const Entry& entry, std::int64_t sign) {
   if (!entry.present) return;
   const std::int64_t bytes = sign * entry.bytes;
-  (entry.on_device ? device_bytes_ : host_bytes_) += bytes;
-  if (entry.demanded()) demand_bytes_ += bytes;
+  Totals& totals = entry.activation() ? activations_ : model_data_;
+  (entry.on_device ? totals.device_bytes : totals.host_bytes) += bytes;
+  if (entry.kept_result) kept_bytes_ += bytes;
+  if (entry.demanded()) totals.demand_bytes += bytes;
   if (entry.evictable()) {
-    held_bytes_ += bytes;
+    totals.held_bytes += bytes;
     held_count_ += sign;
   }
 }
@@ -53,8 +55,27 @@ void Residency::describe(TensorId id, std::string name, TensorKind kind) {
   entries_[id].kind = kind;
 }
 
+void Residency::set_saves_seconds(TensorId id, double seconds) {
+  labels_[id].saves_seconds = seconds;
+  entries_[id].kept_result = seconds > 0;
+}
+
+void Residency::size_activation(TensorId id, std::int64_t bytes) {
+  Label& label = labels_[id];
+  const bool again = std::exchange(label.sized_in_iteration, iteration_) == iteration_;
+  label.traced_bytes = std::max(bytes, again ? label.traced_bytes : 0);
+  const Trace* trace = list_.trace().get();
+  if (trace != nullptr && id < std::ssize(trace->tensors) && bytes > trace->tensors[id].bytes) {
+    activations_grew_ = true;
+  }
+}
+
 void Residency::set_payload(TensorId id, std::int64_t bytes, Place place) {
-  if (std::exchange(labels_[id].traced_bytes, bytes) != bytes) list_.invalidate();
+  if (entries_[id].activation()) {
+    size_activation(id, bytes);
+  } else if (std::exchange(labels_[id].traced_bytes, bytes) != bytes) {
+    list_.invalidate();
+  }
   change(id, [&](Entry& entry) {
     entry.bytes = bytes;
     entry.present = true;
@@ -76,6 +97,7 @@ void Residency::clear_payload(TensorId id) {
 
 void Residency::add_fixed_bytes(std::int64_t bytes) {
   fixed_bytes_ += bytes;
+  model_data_.device_bytes += bytes;
   list_.invalidate();
 }
 
@@ -115,15 +137,27 @@ void Residency::moved(TensorId id, Place place) {
 bool Residency::end_iteration() {
   const bool kept = list_.end_iteration([&](Trace& trace) {
     trace.fixed_bytes = fixed_bytes_;
+    trace.recomputes = recomputes_;
     trace.tensors.resize(entries_.size());
     for (const TensorUse& use : trace.uses) trace.tensors[use.id].bytes = 1;
     for (const TensorFree& freed : trace.frees) trace.tensors[freed.id].bytes = 1;
     for (TensorId id = 0; id < id_count(); ++id) {
       const bool existed = entries_[id].present || trace.tensors[id].bytes != 0;
       trace.tensors[id] = {name(id), entries_[id].kind, existed ? labels_[id].traced_bytes : 0,
-                           labels_[id].members};
+                           labels_[id].members, labels_[id].saves_seconds};
     }
   });
+  // As the other memory of each period is, an activation is planned at the largest size seen.
+  if (std::exchange(activations_grew_, false) && kept) {
+    list_.amend_trace([&](Trace& trace) {
+      for (TensorId id = 0; id < std::ssize(trace.tensors); ++id) {
+        if (labels_[id].sized_in_iteration != iteration_) continue;
+        trace.tensors[id].bytes = std::max(trace.tensors[id].bytes, labels_[id].traced_bytes);
+      }
+    });
+  }
+  ++iteration_;
+  recomputes_ = false;
   for (Entry& entry : entries_) entry.use_handle = ComputeList::kUnrecorded;
   iteration_start_ = use_count_;
   // A policy that no longer walks an order, as after warm-up, should not pay for its upkeep.

@@ -32,9 +32,28 @@ class Residency final : public TensorTable {
     bool dirty = false;
     /// A use that holds a pin writes it.
     bool writing = false;
+    /// An activation that can be dropped, at the cost of computing it again.
+    bool kept_result = false;
 
+    [[nodiscard]] bool activation() const { return kind == TensorKind::Activation; }
     [[nodiscard]] bool evictable() const { return present && on_device && pins == 0; }
     [[nodiscard]] bool demanded() const { return present && !on_device && pins > 0; }
+  };
+
+  struct Totals {
+    std::int64_t device_bytes = 0;
+    /// Only on the host.
+    std::int64_t host_bytes = 0;
+    /// The part of `device_bytes` that can be evicted.
+    std::int64_t held_bytes = 0;
+    /// The part of `host_bytes` that is pinned.
+    std::int64_t demand_bytes = 0;
+
+    [[nodiscard]] std::int64_t bytes() const { return device_bytes + host_bytes; }
+    /// What must be on the device now.
+    [[nodiscard]] std::int64_t needed_bytes() const {
+      return device_bytes - held_bytes + demand_bytes;
+    }
   };
 
   explicit Residency(std::int64_t most_uses = ComputeList::kDefaultMostUses) : list_(most_uses) {}
@@ -47,7 +66,12 @@ class Residency final : public TensorTable {
     labels_[pack].members = std::move(members);
   }
   void describe(TensorId id, std::string name, TensorKind kind);
-  /// A payload on the device has no host copy yet, so it is dirty.
+  /// Makes an activation without a payload a kept result, or with zero an ordinary one.
+  void set_saves_seconds(TensorId id, double seconds);
+  /// Notes that backward runs a part of the forward again in this iteration.
+  void note_recomputation() { recomputes_ = true; }
+  /// A payload on the device has no host copy yet, so it is dirty. A new size is a departure from
+  /// the trace, unless it is that of an activation.
   void set_payload(TensorId id, std::int64_t bytes, Place place);
   void clear_payload(TensorId id);
   void add_fixed_bytes(std::int64_t bytes);
@@ -74,11 +98,17 @@ class Residency final : public TensorTable {
   [[nodiscard]] const ComputeList& list() const { return list_; }
   /// Pinned tensors that are not on the device, in order of use.
   [[nodiscard]] const std::vector<TensorId>& demand() const { return demand_; }
-  /// Model data on the device, the fixed part included.
-  [[nodiscard]] std::int64_t device_bytes() const { return device_bytes_ + fixed_bytes_; }
-  [[nodiscard]] std::int64_t host_bytes() const { return host_bytes_; }
-  [[nodiscard]] std::int64_t held_bytes() const { return held_bytes_; }
-  [[nodiscard]] std::int64_t demand_bytes() const { return demand_bytes_; }
+  [[nodiscard]] double saves_seconds(TensorId id) const { return labels_[id].saves_seconds; }
+  /// The fixed bytes count as on the device.
+  [[nodiscard]] const Totals& model_data() const { return model_data_; }
+  [[nodiscard]] const Totals& activations() const { return activations_; }
+  /// These four are sums of both.
+  [[nodiscard]] std::int64_t device_bytes() const { return sum(&Totals::device_bytes); }
+  [[nodiscard]] std::int64_t host_bytes() const { return sum(&Totals::host_bytes); }
+  [[nodiscard]] std::int64_t held_bytes() const { return sum(&Totals::held_bytes); }
+  [[nodiscard]] std::int64_t demand_bytes() const { return sum(&Totals::demand_bytes); }
+  /// The part of the activations that is kept results.
+  [[nodiscard]] std::int64_t kept_bytes() const { return kept_bytes_; }
   [[nodiscard]] std::int64_t fixed_bytes() const { return fixed_bytes_; }
 
   [[nodiscard]] TensorId id_count() const override {
@@ -95,6 +125,9 @@ class Residency final : public TensorTable {
     /// The size of the latest payload, which the trace needs also when that is gone.
     std::int64_t traced_bytes = 0;
     std::vector<TensorId> members;
+    double saves_seconds = 0;
+    /// An activation's `traced_bytes` are the most that it had in this iteration.
+    std::int64_t sized_in_iteration = -1;
   };
   using Key = std::pair<std::int64_t, TensorId>;
   /// The evictable tensors in one order. It is built when first asked for, then kept up.
@@ -106,6 +139,10 @@ class Residency final : public TensorTable {
   /// Applies `edit` to an entry and brings the totals and rankings up to date.
   template <typename Edit>
   void change(TensorId id, Edit edit);
+  [[nodiscard]] std::int64_t sum(std::int64_t Totals::* part) const {
+    return model_data_.*part + activations_.*part;
+  }
+  void size_activation(TensorId id, std::int64_t bytes);
   void count(const Entry& entry, std::int64_t sign);
   void rank(TensorId id, bool evictable);
   void drop_outdated_rankings() const;
@@ -120,12 +157,14 @@ class Residency final : public TensorTable {
   mutable std::int64_t ranked_at_jump_ = 0;
   std::int64_t use_count_ = 0;
   std::int64_t iteration_start_ = 0;
-  std::int64_t device_bytes_ = 0;
-  std::int64_t host_bytes_ = 0;
-  std::int64_t held_bytes_ = 0;
+  std::int64_t iteration_ = 0;
+  Totals model_data_;
+  Totals activations_;
+  std::int64_t kept_bytes_ = 0;
   std::int64_t held_count_ = 0;
-  std::int64_t demand_bytes_ = 0;
   std::int64_t fixed_bytes_ = 0;
+  bool activations_grew_ = false;
+  bool recomputes_ = false;
 };
 
 }  // namespace twinmem::detail

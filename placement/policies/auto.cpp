@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <twinmem/placement/detail/schedule/schedule.h>
+#include <twinmem/placement/detail/schedule/trace_parts.h>
 #include <twinmem/placement/policies.h>
 
 namespace twinmem::policies {
@@ -43,7 +44,11 @@ class Auto::Follower {
     due_.write_back.clear();
     drops_.clear();
     change_bytes_ = 0;
-    if (!context.on_trace || context.compute_index < 0) return context.room_bytes;
+    if (!context.on_trace || context.compute_index < 0) {
+      write_back_unplanned(context);
+      return context.room_bytes;
+    }
+    spilling_ = false;
     const bool comes_again = provisional_ && period_ > 0 && context.trace == trace_ &&
                              gaps_->period_of[context.compute_index] == 0;
     if (context.trace != trace_ || context.limits != limits_ || comes_again) review(context);
@@ -82,6 +87,7 @@ class Auto::Follower {
     for (const Candidate& candidate : request.candidates.by(order)) {
       if (std::binary_search(planned.begin(), planned.end(), candidate.id)) continue;
       victims.push_back(candidate.id);
+      if (candidate.kind == TensorKind::Activation) offered_activation_ = candidate.id;
       missing -= candidate.bytes;
       if (missing <= 0) break;
     }
@@ -99,6 +105,22 @@ class Auto::Follower {
     return period + 1 == gaps_->period_count ? 0 : period + 1;
   }
 
+  /// With no plan, once one activation had to leave, the later ones probably will too. Their copies
+  /// start at once, so that compute need not wait when their room is needed.
+  void write_back_unplanned(const PlacementContext& context) {
+    // It is passed over if only the limit on model data was in the way.
+    if (const auto offered = std::exchange(offered_activation_, std::nullopt)) {
+      const Candidate tensor = context.tensors->tensor(*offered);
+      spilling_ = spilling_ || (tensor.bytes > 0 && !tensor.on_device);
+    }
+    if (spilling_) due_.write_back.swap(latest_activations_);
+    latest_activations_.clear();
+    for (const TensorId id : context.demand) {
+      if (context.tensors->tensor(id).kind == TensorKind::Activation)
+        latest_activations_.push_back(id);
+    }
+  }
+
   /// Plans anew only for a change that matters: the trace is a new object whenever one of its
   /// measurements moves. Uses that have just replaced others get a quick plan until they come
   /// again.
@@ -109,9 +131,11 @@ class Auto::Follower {
                         context.limits.model_data_bytes != limits_.model_data_bytes;
     limits_ = context.limits;
     if (new_work) gaps_.emplace(*trace_);
+    PlacementLimits on_all = limits_;
+    if (detail::has_activations(*trace_)) on_all.model_data_bytes = kNever;
     std::vector<std::int64_t> room;
     for (std::size_t i = 0; i < trace_->uses.size(); ++i) {
-      if (trace_->uses[i].adjusts) room.push_back(limits_.room_beside(trace_->non_model_bytes[i]));
+      if (trace_->uses[i].adjusts) room.push_back(on_all.room_beside(trace_->non_model_bytes[i]));
     }
     if (afresh) {
       shrinkings_ = 0;
@@ -129,8 +153,8 @@ class Auto::Follower {
       for (std::int64_t& bytes : room) bytes -= bytes / divisor;
     }
     const bool quick = new_work && old;
-    schedule_ =
-        detail::make_schedule(*trace_, *gaps_, room, quick ? Effort::Quick : Effort::Search);
+    schedule_ = detail::make_schedule(*trace_, *gaps_, room, quick ? Effort::Quick : Effort::Search,
+                                      limits_.model_data_bytes);
     // A trace with no times is planned again anyway, when they arrive.
     provisional_ = quick && !trace_->period_seconds.empty() && !schedule_.plans.empty();
     list_actions();
@@ -266,6 +290,10 @@ class Auto::Follower {
   std::vector<Action> actions_;
   std::vector<std::int32_t> first_action_;
   std::int32_t period_ = -1;
+
+  bool spilling_ = false;
+  std::optional<TensorId> offered_activation_;
+  std::vector<TensorId> latest_activations_;
 
   Prefetch due_;
   std::vector<TensorId> drops_;

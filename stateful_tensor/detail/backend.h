@@ -51,6 +51,8 @@ class Backend {
   virtual DeviceMemory allocate(std::int64_t bytes) = 0;
   /// Takes charge of device memory that PyTorch has allocated on the compute stream.
   virtual DeviceMemory track(c10::DataPtr data, std::int64_t bytes) = 0;
+  /// The reverse: the memory is PyTorch's again, for use on the compute stream.
+  virtual c10::DataPtr untrack(DeviceMemory memory) { return std::move(memory.data); }
   /// The compute stream must already wait for every copy that touches `memory`.
   virtual void release(DeviceMemory memory) = 0;
   /// While the token lives, this thread's tensors are device memory. Only emulation needs it.
@@ -66,6 +68,8 @@ class Backend {
   [[nodiscard]] virtual bool addresses_host() const { return true; }
 
   // Streams and events.
+  /// Tells PyTorch's streams apart. It is the one that is current on this thread.
+  [[nodiscard]] virtual const void* current_stream() const { return nullptr; }
   virtual Event create_event(bool timed) = 0;
   virtual void destroy_event(Event event) noexcept = 0;
   virtual void record(Event event, Stream stream) = 0;

@@ -74,7 +74,7 @@ void Block::take_device_memory(c10::DataPtr data) {
 }
 
 void Block::reserve_host() {
-  if (!host_) host_ = home_.arena->allocate(bytes_);
+  if (!host_) host_ = home_.arena->allocate(bytes_, host_fit_);
 }
 
 char* Block::visible_data() const {
@@ -97,6 +97,14 @@ c10::DataPtr Block::bind(const c10::Storage& storage, std::int64_t offset) {
   char* data = visible_data();
   return storage.set_data_ptr(
       {data == nullptr ? data : data + offset, binding, &Binding::release, storage.device()});
+}
+
+void Block::give_memory_to(const c10::Storage& storage) {
+  prepare(true);
+  // Its binding is released later, and must not then report a block that is gone.
+  for (Binding* binding : std::exchange(bindings_, {})) binding->block = nullptr;
+  device_visible_ = false;
+  storage.set_data_ptr_noswap(home_.device->backend().untrack(std::exchange(device_, {})));
 }
 
 void Block::take_storages(Block& other, std::int64_t offset) {

@@ -66,7 +66,13 @@ class Block {
   /// Gets a pinned host copy, without values, unless there is one. Throws HostMemoryError.
   void reserve_host();
 
+  /// The next block in its place may have another size. See `HostArena::Fit`.
+  void expect_varying_sizes() { host_fit_ = HostArena::Fit::Loose; }
+
   // Storages.
+  /// Gives the device copy to the block's only storage, as ordinary memory. The block then has
+  /// none.
+  void give_memory_to(const c10::Storage& storage);
   c10::Storage make_storage(std::int64_t offset, std::int64_t bytes);
   /// Points an existing storage here, and returns what it held.
   c10::DataPtr bind(const c10::Storage& storage, std::int64_t offset);
@@ -110,6 +116,7 @@ class Block {
   TensorId id_;
   bool device_visible_ = false;
   bool device_outdated_ = false;
+  HostArena::Fit host_fit_ = HostArena::Fit::Exact;
   std::int64_t bytes_;
   DeviceMemory device_;
   Fence arriving_;

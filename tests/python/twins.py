@@ -9,7 +9,36 @@ import torch
 import twinmem
 from support import TORCH_DEVICE, assert_same_bits, mlp, mlp_loss, snapshot, weight_bytes
 
-at_each_limit = pytest.mark.parametrize("limit", ["all", "half", "least", "deferred"])
+at_each_limit = pytest.mark.parametrize(
+    "limit", ["all", "half", "least", "deferred", "activations"]
+)
+
+
+class EvictAll(twinmem.PlacementPolicy):
+    """Leaves nothing on the device but what is in use and the next two tensors, of any kind."""
+
+    places_activations = True
+
+    def prefetch(self, context):
+        return self._next if context.on_trace else ()
+
+    def budget_bytes(self, context):
+        self._next = []
+        if context.on_trace:
+            if context.trace is not getattr(self, "_trace", None):
+                self._trace, self._ids = context.trace, [use.id for use in context.trace.uses]
+            self._next = self._ids[context.compute_index + 1 :][:2]
+        ahead = sum(context.tensor(each).bytes for each in self._next)
+        return context.model_bytes - context.held_bytes + context.demand_bytes + ahead
+
+    def evict(self, request):
+        return request.candidates.by(twinmem.Order.FURTHEST_NEXT_USE).take(request.needed_bytes)
+
+
+def stressed(runtime):
+    """Has a small model treated as a large one: see `Activations::stress`."""
+    runtime._core.stress_activations()
+    return runtime
 
 
 def adamw(model):
@@ -62,8 +91,12 @@ def assert_like_plain(device, run, limit="half", build=mlp, optimizer=adamw, **o
     "half" is half of the weights, and "deferred" is the same with twinmem's AdamW in place of
     `adamw` or `sgd`. A number is that many bytes. Under these, running out of memory fails the
     test. "least" is the lowest limit that works: it is found by doing what each refusal says, and
-    must stay within `largest_op_bytes`. Returns the closed runtime.
+    must stay within `largest_op_bytes`. With "activations", a policy evicts all model data and
+    activations that are not in use, and each result is kept that can be. Returns the closed runtime.
     """
+    stress = limit == "activations"
+    if stress:
+        limit, options = "all", {"policy": EvictAll()} | options
     if limit == "deferred":
         limit, optimizer = "half", deferred_adamw if optimizer in (adamw, sgd) else optimizer
     expected = plain_outcome(run, build, optimizer)
@@ -75,6 +108,8 @@ def assert_like_plain(device, run, limit="half", build=mlp, optimizer=adamw, **o
         stepper = optimizer(model)
         try:
             with twinmem.manage(model, stepper, device, model_data_limit=most, **options) as rt:
+                if stress:
+                    stressed(rt)
                 assert_same_bits(outcome(run, model, stepper, rt), expected)
         except twinmem.OutOfMemoryError as refusal:
             if limit != "least":
@@ -84,8 +119,9 @@ def assert_like_plain(device, run, limit="half", build=mlp, optimizer=adamw, **o
                 raise
             most = needed
             continue
-        if most is not None:
+        if most is not None or stress:
             assert rt.totals.evictions > 0
+        if most is not None:
             assert rt.totals.peak_model_bytes <= most
         assert_same_bits(snapshot(model), {name: expected[name] for name in snapshot(model)})
         return rt

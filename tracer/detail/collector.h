@@ -19,6 +19,8 @@ class Collector {
 
   /// Returns the peak of non-model memory since the last `resume`.
   std::int64_t pause();
+  /// The same, without pausing.
+  [[nodiscard]] std::int64_t peak_so_far() const { return watch_.peak_bytes() - model_bytes_; }
   void resume(std::int64_t model_bytes);
   /// Ends the running period, if there is one, and with `next` starts another. Call it while
   /// paused.

@@ -9,6 +9,7 @@ class TensorKind(str, enum.Enum):
     GRADIENT = "gradient"
     OPTIMIZER_STATE = "optimizer_state"
     OTHER = "other"
+    ACTIVATION = "activation"
 
     def __str__(self) -> str:
         return self.value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import nn
@@ -35,6 +35,7 @@ def manage(
     sharding: Sharding | None = None,
     weights: PathLike | None = None,
     init: Initialiser | bool = False,
+    activations: Literal["auto", "resident"] = "auto",
 ) -> Runtime:
     """Lets `model` train although its model data does not fit on the device.
 
@@ -55,6 +56,9 @@ def manage(
         weights: A checkpoint, a safetensors file or a folder of them to stream the values from.
         init: Gives values to tensors on the meta device that `weights` lacks: a function that takes
             one module at a time, or True for the modules' own `reset_parameters`.
+        activations: With "auto", tensors that are saved for backward leave the device when memory
+            is short, and spare memory keeps results that checkpointing would compute again.
+            "resident" leaves all of that to PyTorch.
     """
     if not isinstance(model, nn.Module):
         raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
@@ -79,12 +83,13 @@ def manage(
             model_data_limit=model_data_limit,
             host_limit=host_limit,
             policy=policy,
+            activations=activations,
         )
     if sharding is not None:
         raise InvalidArgumentError("sharding= needs a process_group")
     filler = Filler(model, weights, init)
     core = _core.Runtime(
-        parameters, buffers, device, memory_limit, model_data_limit, host_limit, policy
+        parameters, buffers, device, memory_limit, model_data_limit, host_limit, policy, activations
     )
     runtime = Runtime(core, model)
     try:

@@ -66,6 +66,9 @@ class PlacementPolicy(abc.ABC):
 
     name: str = "custom"
     """For messages. By default, the name of the class."""
+    places_activations: bool = False
+    """Whether to see activations too. They are then among the candidates and in the trace, and
+    count in the context's `model_bytes`, `held_bytes`, `demand_bytes` and `room_bytes`."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -152,6 +155,7 @@ def to_native(policy: object) -> _core.NativePolicy:
         str(policy.name),
         overrides(PlacementPolicy, "budget_bytes"),
         overrides(PlacementPolicy, "prefetch"),
+        bool(policy.places_activations),
     )
 
 

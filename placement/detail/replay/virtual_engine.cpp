@@ -115,7 +115,7 @@ void VirtualEngine::use(std::int64_t index) {
 
 void VirtualEngine::run_period(std::int64_t first, std::int64_t last) {
   for (std::int64_t i = first; i <= last; ++i) use(i);
-  const std::int64_t non_model_bytes = trace_->non_model_bytes[last];
+  std::int64_t non_model_bytes = trace_->non_model_bytes[last];
   const Decision& decision =
       planner_.decide({.limits = limits_, .non_model_bytes = non_model_bytes});
   for (const TensorId id : decision.evict) write_back(id);
@@ -134,7 +134,8 @@ void VirtualEngine::run_period(std::int64_t first, std::int64_t last) {
 
   const double start = now_;
   if (!trace_->period_seconds.empty()) now_ += trace_->period_seconds[last];
-  const std::int64_t model_bytes = residency_.device_bytes();
+  const std::int64_t model_bytes = residency_.model_data().device_bytes;
+  non_model_bytes += residency_.activations().device_bytes;
   result_.evictions += std::ssize(decision.evict);
   result_.peak_model_bytes = std::max(result_.peak_model_bytes, model_bytes);
   result_.peak_device_bytes = std::max(result_.peak_device_bytes, model_bytes + non_model_bytes);

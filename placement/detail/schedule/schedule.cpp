@@ -10,6 +10,7 @@
 #include <twinmem/placement/detail/schedule/plan_maker.h>
 #include <twinmem/placement/detail/schedule/postponing.h>
 #include <twinmem/placement/detail/schedule/schedule.h>
+#include <twinmem/placement/detail/schedule/trace_parts.h>
 
 namespace twinmem::detail {
 namespace {
@@ -164,10 +165,14 @@ class Search {
   std::int64_t least_bytes_ = kNever;
 };
 
-}  // namespace
+/// A kept tensor can be missing after a departure from the trace. It is then fetched a period
+/// ahead.
+GapPlan staying(const Gap& gap) {
+  return {gap.to, std::max(gap.from, gap.to - 1)};
+}
 
-Schedule make_schedule(const Trace& trace, const Gaps& gaps,
-                       const std::vector<std::int64_t>& room_bytes, Effort effort) {
+Schedule within_room(const Trace& trace, const Gaps& gaps,
+                     const std::vector<std::int64_t>& room_bytes, Effort effort) {
   const std::int32_t periods = gaps.period_count;
   SpanSum all(periods);
   for (const Gap& gap : gaps.gaps) all.add(gap.from, gap.to, gap.bytes);
@@ -202,14 +207,46 @@ Schedule make_schedule(const Trace& trace, const Gaps& gaps,
   for (std::int32_t period = 0; period < periods; ++period) {
     schedule.model_bytes[period] = gaps.pinned_bytes[period] + free[period] - spare[period];
   }
-  // A kept tensor can be missing after a departure from the trace. It is then fetched a period
-  // ahead.
   schedule.plans.reserve(gaps.gaps.size());
-  for (const Gap& gap : gaps.gaps)
-    schedule.plans.push_back({gap.to, std::max(gap.from, gap.to - 1)});
+  for (const Gap& gap : gaps.gaps) schedule.plans.push_back(staying(gap));
   for (const Absence& absence : plan.absences) {
     if (absence.drop_at < absence.fetch_at)
       schedule.plans[absence.gap] = {absence.drop_at, absence.fetch_at, absence.write_at};
+  }
+  return schedule;
+}
+
+}  // namespace
+
+Schedule make_schedule(const Trace& trace, const Gaps& gaps,
+                       const std::vector<std::int64_t>& room_bytes, Effort effort,
+                       std::int64_t model_data_bytes) {
+  if (model_data_bytes >= std::ranges::max(room_bytes)) {
+    return within_room(trace, gaps, room_bytes, effort);
+  }
+  const Trace model_data = model_data_of(trace);
+  std::vector<std::int64_t> room = existing_bytes(model_data);
+  if (model_data_bytes >= std::ranges::max(room))
+    return within_room(trace, gaps, room_bytes, effort);
+
+  // Both limits bind. The activations get what the model data may not take, and the model data
+  // gets what they then leave.
+  for (std::size_t period = 0; period < room.size(); ++period) {
+    room[period] = room_bytes[period] - std::min(room[period], model_data_bytes);
+  }
+  const Trace activations = activations_of(trace);
+  const Schedule first = within_room(activations, Gaps(activations), room, effort);
+  for (std::size_t period = 0; period < room.size(); ++period) {
+    room[period] = std::min(room_bytes[period] - first.model_bytes[period], model_data_bytes);
+  }
+  Schedule schedule = within_room(model_data, Gaps(model_data), room, effort);
+  std::ranges::transform(schedule.model_bytes, first.model_bytes, schedule.model_bytes.begin(),
+                         std::plus<>());
+  if (first.plans.empty()) return schedule;
+  if (schedule.plans.empty())
+    std::ranges::transform(gaps.gaps, std::back_inserter(schedule.plans), staying);
+  for (std::size_t i = 0; i < gaps.gaps.size(); ++i) {
+    if (activations.tensors[gaps.gaps[i].id].bytes > 0) schedule.plans[i] = first.plans[i];
   }
   return schedule;
 }

@@ -23,7 +23,7 @@ struct GapPlan {
 struct Schedule {
   /// One for each gap. Empty when everything fits and there is nothing to plan.
   std::vector<GapPlan> plans;
-  /// For each period, the model data on the device. It is within the room, unless what is pinned is
+  /// For each period, the bytes on the device. It is within the room, unless what is pinned is
   /// not.
   std::vector<std::int64_t> model_bytes;
 };
@@ -35,8 +35,10 @@ enum class Effort : std::uint8_t {
   Search,
 };
 
-/// `room_bytes` is what each period allows for model data.
+/// `room_bytes` is what each period allows for all of the trace's tensors, and `model_data_bytes`
+/// for those that are no activations.
 Schedule make_schedule(const Trace& trace, const Gaps& gaps,
-                       const std::vector<std::int64_t>& room_bytes, Effort effort);
+                       const std::vector<std::int64_t>& room_bytes, Effort effort,
+                       std::int64_t model_data_bytes = kNever);
 
 }  // namespace twinmem::detail

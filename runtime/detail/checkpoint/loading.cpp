@@ -232,6 +232,7 @@ void Restoration::read() {
 void load_checkpoint(RuntimeCore& runtime, Distribution* ranks, const std::filesystem::path& path,
                      absl::FunctionRef<void(Restoration&)> plan) {
   const std::shared_ptr<void> no_step = runtime.guard("load");
+  runtime.before_weights_change();
   // State that is made in inference mode could never be updated.
   const c10::InferenceMode ordinary_tensors(false);
   Stages stages(ranks, "loading a checkpoint");

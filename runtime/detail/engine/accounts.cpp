@@ -18,6 +18,8 @@ void add_to(IterationStats& sum, const IterationStats& part) {
     sum.d2h_bytes_by_kind.at(kind) += part.d2h_bytes_by_kind.at(kind);
   }
   sum.evictions += part.evictions;
+  sum.kept_bytes += part.kept_bytes;
+  sum.peak_activation_bytes = std::max(sum.peak_activation_bytes, part.peak_activation_bytes);
   sum.peak_model_bytes = std::max(sum.peak_model_bytes, part.peak_model_bytes);
   sum.peak_device_bytes = std::max(sum.peak_device_bytes, part.peak_device_bytes);
   sum.peak_host_bytes = std::max(sum.peak_host_bytes, part.peak_host_bytes);
@@ -76,7 +78,9 @@ void Accounts::count_move(Place to, TensorKind kind, std::int64_t bytes) {
   if (stalls()->pending_laps() >= kLapsBeforeCollecting) open_stalls_.back()->collect(false);
 }
 
-void Accounts::note_levels(std::int64_t model_bytes, std::int64_t host_bytes) {
+void Accounts::note_levels(std::int64_t model_bytes, std::int64_t activation_bytes,
+                           std::int64_t host_bytes) {
+  current_.peak_activation_bytes = std::max(current_.peak_activation_bytes, activation_bytes);
   current_.peak_model_bytes = std::max(current_.peak_model_bytes, model_bytes);
   current_.peak_host_bytes = std::max(current_.peak_host_bytes, host_bytes);
 }

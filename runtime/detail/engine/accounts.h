@@ -18,7 +18,9 @@ class Accounts {
 
   void count_move(Place to, TensorKind kind, std::int64_t bytes);
   void count_eviction() { ++current_.evictions; }
-  void note_levels(std::int64_t model_bytes, std::int64_t host_bytes);
+  void count_kept(std::int64_t bytes) { current_.kept_bytes += bytes; }
+  void note_levels(std::int64_t model_bytes, std::int64_t activation_bytes,
+                   std::int64_t host_bytes);
   void end_iteration(bool steady, std::int64_t peak_device_bytes);
 
   /// Where the running iteration's stalls go. It changes with each iteration.

@@ -4,6 +4,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <twinmem/placement/detail/saved_trace.h>
+#include <twinmem/placement/detail/schedule/trace_parts.h>
 #include <twinmem/runtime/detail/engine/engine.h>
 #include <twinmem/runtime/detail/engine/packing.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
@@ -28,11 +29,19 @@ Managed locate(const c10::Storage& storage) {
 Engine::Change::Change(Engine& engine) : engine_(engine) {
   Lock::check_held();
   if (engine_.change_depth_++ > 0) return;
-  engine_.residency_.list().record_non_model(engine_.collector_.pause());
+  Residency& residency = engine_.residency_;
+  const std::int64_t other_bytes = engine_.collector_.pause();
+  const Residency::Totals& activations = residency.activations();
+  residency.list().record_non_model(other_bytes - activations.device_bytes -
+                                    engine_.given_back_bytes_);
+  engine_.most_model_bytes_ = std::max(engine_.most_model_bytes_, residency.model_data().bytes());
+  engine_.most_other_bytes_ = std::max(
+      engine_.most_other_bytes_, other_bytes + activations.host_bytes - residency.kept_bytes());
 }
 
 Engine::Change::~Change() {
-  if (--engine_.change_depth_ == 0) engine_.collector_.resume(engine_.residency_.device_bytes());
+  if (--engine_.change_depth_ == 0)
+    engine_.collector_.resume(engine_.residency_.model_data().device_bytes);
 }
 
 std::shared_ptr<Engine> Engine::create(const Device& device,
@@ -145,10 +154,26 @@ Conditions Engine::conditions() const {
 
 Usage Engine::usage() const {
   const std::int64_t fixed_bytes = residency_.fixed_bytes();
-  return {.device_bytes = residency_.device_bytes(),
-          .pinned_bytes = residency_.device_bytes() - residency_.held_bytes() - fixed_bytes,
+  const Residency::Totals& model = residency_.model_data();
+  return {.device_bytes = model.device_bytes,
+          .pinned_bytes = model.device_bytes - model.held_bytes - fixed_bytes,
           .fixed_bytes = fixed_bytes,
-          .host_bytes = residency_.host_bytes()};
+          .host_bytes = model.host_bytes};
+}
+
+TensorId Engine::last_used(TensorKind kind) const {
+  TensorId last = -1;
+  for (TensorId id = 0; id < residency_.id_count(); ++id) {
+    if (entry(id).kind == kind && (last < 0 || entry(id).last_use > entry(last).last_use))
+      last = id;
+  }
+  return last;
+}
+
+std::int64_t Engine::free_bytes(bool for_activation) const {
+  const Conditions now = conditions().with_activations(
+      for_activation ? kNever : residency_.activations().device_bytes);
+  return now.limits.room_beside(now.non_model_bytes) - residency_.device_bytes();
 }
 
 void Engine::check_limit(std::int64_t bytes, const std::string& need,
@@ -168,7 +193,7 @@ std::int64_t Engine::host_capacity_bytes(std::int64_t freed_bytes) const {
 
 void Engine::check_total(const Growth& growth) const {
   const std::int64_t device_room = limits().room_beside(0);
-  const std::int64_t total = residency_.host_bytes() + residency_.device_bytes() + growth.bytes;
+  const std::int64_t total = residency_.model_data().bytes() + growth.bytes;
   if (total <= device_room) return;
   const std::int64_t host_room = host_capacity_bytes(growth.freed_host_bytes);
   const std::int64_t host_limit = transfers_.arena().limit_bytes();
@@ -187,9 +212,8 @@ void Engine::check_total(const Growth& growth) const {
 }
 
 bool Engine::has_room(std::int64_t bytes) const {
+  if (bytes <= free_bytes()) return true;
   const Conditions now = conditions();
-  const std::int64_t free = now.limits.room_beside(now.non_model_bytes) - residency_.device_bytes();
-  if (bytes <= free) return true;
   const std::int64_t in_reach = now.limits.capacity_bytes - now.limits.slack_bytes -
                                 now.non_model_bytes - residency_.device_bytes() +
                                 residency_.held_bytes();
@@ -200,9 +224,13 @@ std::string Engine::explain(std::int64_t asked_bytes) const {
   // Inside a change, the request is for model data, which a smaller batch would not shrink.
   const std::int64_t kept = residency_.device_bytes() - residency_.held_bytes();
   const bool own = change_depth_ > 0;
-  return text("twinmem has ", format_bytes(residency_.device_bytes()), " of model data there, and ",
-              format_bytes(kept), " of that is in use or is buffers. ",
-              conditions().advice(kept + (own ? asked_bytes : 0), own ? 0 : asked_bytes));
+  std::string advice =
+      text("twinmem has ", format_bytes(usage().device_bytes), " of model data there, and ",
+           format_bytes(kept), " of that is in use or is buffers. ",
+           conditions().advice(kept + (own ? asked_bytes : 0), own ? 0 : asked_bytes));
+  if (own) return advice;
+  clients_.each([&](const EngineClient& client) { advice += client.advise(*this, asked_bytes); });
+  return advice;
 }
 
 void Engine::begin_phase(bool stepping) {
@@ -214,7 +242,8 @@ void Engine::end_iteration() {
   check_callable("end_iteration");
   const Change change(*this);
   timer_.stop();
-  collector_.end_period(residency_.host_bytes(), false);
+  collector_.end_period(residency_.model_data().host_bytes, false);
+  given_back_bytes_ = 0;
   const bool first = warmup() || accounts_.history().empty();
   const bool steady = residency_.end_iteration();
   if (residency_.list().trace()) {
@@ -247,7 +276,9 @@ void Engine::follow_saved_trace(const Trace& saved, const std::string& source) {
     fail<StateError>("load_trace stands in for the warm-up, which is over. Call it before the ",
                      "first iteration");
   }
-  detail::follow_saved_trace(residency_, saved, source);
+  const bool fits_policy = places_activations_ || !has_activations(saved);
+  detail::follow_saved_trace(residency_, fits_policy ? saved : with_resident_activations(saved),
+                             source);
   if (payloads_ == Payloads::FollowStorages) {
     Packer(residency_, transfers_, limits()).restore_packs();
   }

@@ -10,6 +10,7 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <twinmem/placement/detail/keeping.h>
 #include <twinmem/placement/detail/planner.h>
 #include <twinmem/runtime/detail/engine/clients.h>
 #include <twinmem/runtime/detail/engine/transfers.h>
@@ -37,6 +38,11 @@ class EngineClient {
   virtual void release_spare_pins() {}
   /// Whether a tensor was written outside any use. It is asked before a clean tensor is evicted.
   virtual bool written_unannounced(TensorId /*id*/) { return false; }
+  /// More to say about an allocation that has failed, with its leading full stop. Else empty.
+  [[nodiscard]] virtual std::string advise(const Engine& /*engine*/,
+                                           std::int64_t /*asked_bytes*/) const {
+    return "";
+  }
 };
 
 /// Which engine manages a storage, and under which id. Several storages have one id if they are in
@@ -74,6 +80,14 @@ struct Growth {
   std::int64_t largest_bytes = 0;
   /// RAM that the caller gives up for it.
   std::int64_t freed_host_bytes = 0;
+};
+
+struct NewActivation {
+  std::string name;
+  /// Above zero for a kept result, which the engine may drop. Its storage then has no memory.
+  double saves_seconds = 0;
+  /// Whether taking it enters the compute list, and adjusts.
+  bool is_use = true;
 };
 
 /// A tensor that work on the CPU reads or writes.
@@ -164,6 +178,27 @@ class Engine final : public BlockOwner,
   /// While the token lives, host memory may pass host_limit. Drop it under the Lock.
   [[nodiscard]] std::shared_ptr<void> overdraw_host();
 
+  // Activations (activations.cpp). They count against the capacity, but are no model data.
+
+  /// Returns whether the policy places activations. If not, none may be taken.
+  bool start_placing_activations();
+  /// Whether `storage` has ordinary device memory.
+  [[nodiscard]] bool can_place(const c10::Storage& storage) const;
+  /// Whether an activation of this size and name is worth its place in the trace.
+  [[nodiscard]] bool worth_placing(std::int64_t bytes, const std::string& name) const;
+  /// Manages a storage that nothing can use until `give_back`. If memory is short, it may not.
+  void take_activation(const c10::Storage& storage, const NewActivation& activation);
+  /// If `storage` is an activation, this is its use: it gets ordinary device memory again.
+  void give_back(const c10::Storage& storage);
+  void count_kept(std::int64_t bytes) { accounts_.count_kept(bytes); }
+  void note_recomputation() { residency_.note_recomputation(); }
+  /// The room for kept results, by the peaks so far. It leaves the host's part at zero.
+  [[nodiscard]] KeepingRoom keeping_room() const;
+  /// Whether all that exists now, wherever it is, would take most of the device.
+  [[nodiscard]] bool crowded() const;
+  /// The peak of all but model data since the layout last changed.
+  [[nodiscard]] std::int64_t recent_non_model_bytes() const { return collector_.peak_so_far(); }
+
   // Uses and moves (uses.cpp).
 
   /// Tells the clients of a use, pins its tensors and adjusts. If that fails, none stays pinned.
@@ -239,6 +274,12 @@ class Engine final : public BlockOwner,
   void check_total(const Growth& growth) const;
   /// Whether `bytes` more would fit on the device beside what is pinned, and on the host too.
   [[nodiscard]] bool has_room(std::int64_t bytes) const;
+  /// All that the host could hold, if the caller gave up `freed_bytes` of RAM.
+  [[nodiscard]] std::int64_t host_capacity_bytes(std::int64_t freed_bytes = 0) const;
+  /// The tensor of this kind whose use began last, or -1.
+  [[nodiscard]] TensorId last_used(TensorKind kind) const;
+  /// Whether the caller is in the middle of a change of the layout.
+  [[nodiscard]] bool adjusting() const { return change_depth_ > 0; }
   [[nodiscard]] Usage usage() const;
   [[nodiscard]] PlacementLimits limits() const;
   [[nodiscard]] const Accounts& statistics() const { return accounts_; }
@@ -268,7 +309,11 @@ class Engine final : public BlockOwner,
   Engine(const Device& device, std::shared_ptr<PlacementPolicy> policy, const Limits& limits,
          Payloads payloads);
   [[nodiscard]] Conditions conditions() const;
-  [[nodiscard]] std::int64_t host_capacity_bytes(std::int64_t freed_bytes) const;
+  /// What the limits leave now for one more tensor of model data, or for an activation.
+  [[nodiscard]] std::int64_t free_bytes(bool for_activation = false) const;
+  [[nodiscard]] double link_bytes_per_second() const;
+  /// Drops kept results that are computed again faster than they are evicted. Returns their bytes.
+  std::int64_t drop_cheap_results(std::int64_t bytes);
   /// Whether another thread waits in the middle of a change, which nothing else may disturb.
   [[nodiscard]] bool change_interrupted() const {
     return turn_.kept_by_other() && change_depth_ > 0;
@@ -317,7 +362,14 @@ class Engine final : public BlockOwner,
   std::int64_t arriving_bytes_ = 0;
   /// The non-model memory at the last `begin_phase`.
   std::int64_t lasting_bytes_ = 0;
+  /// The activation that the running period has used. The trace counts it as pinned there, so it
+  /// must not count as non-model memory too.
+  std::int64_t given_back_bytes_ = 0;
+  /// The most model data, and the most of all else but kept results, on the device or the host.
+  std::int64_t most_model_bytes_ = 0;
+  std::int64_t most_other_bytes_ = 0;
   int change_depth_ = 0;
+  bool places_activations_ = false;
   bool stepping_ = false;
   bool prefetching_ = false;
   bool packed_ = false;

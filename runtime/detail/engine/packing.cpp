@@ -20,7 +20,9 @@ std::int64_t least_spare_bytes(const Trace& trace, const PlacementLimits& limits
   std::int64_t pinned = trace.fixed_bytes;
   std::int64_t spare = kNever;
   for (std::size_t i = 0; i < trace.uses.size(); ++i) {
-    const std::int64_t bytes = trace.tensors[trace.uses[i].id].bytes;
+    const TracedTensor& tensor = trace.tensors[trace.uses[i].id];
+    // No op takes an activation while it is pinned, so that has no need to fit beside a pack.
+    const std::int64_t bytes = tensor.kind == TensorKind::Activation ? 0 : tensor.bytes;
     pinned += bytes - released[i];
     released[trace.uses[i].released_at] += bytes;
     spare = std::min(spare, limits.room_beside(trace.non_model_bytes[i]) - pinned);
@@ -35,7 +37,8 @@ Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Resid
               .frees = old.frees,
               .fixed_bytes = old.fixed_bytes,
               .h2d_bytes_per_second = old.h2d_bytes_per_second,
-              .d2h_bytes_per_second = old.d2h_bytes_per_second};
+              .d2h_bytes_per_second = old.d2h_bytes_per_second,
+              .recomputes = old.recomputes};
   for (auto id = static_cast<TensorId>(old.tensors.size()); id < residency.id_count(); ++id) {
     trace.tensors.push_back({residency.name(id), residency.entry(id).kind,
                              residency.entry(id).bytes, residency.members(id)});

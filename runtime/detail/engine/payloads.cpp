@@ -31,24 +31,29 @@ TensorId Engine::vacant_id(const std::string& name, TensorKind kind) {
 void Engine::make_room(std::int64_t bytes, bool allocated, const std::string& what) {
   const Conditions now = conditions();
   const std::int64_t limit = allocated ? model_data_limit_bytes_ : now.hard_limit_bytes();
-  const std::int64_t excess = residency_.device_bytes() + bytes - limit;
-  if (excess <= 0) return;
-  if (excess > residency_.held_bytes()) {
-    const std::int64_t pinned = residency_.device_bytes() - residency_.held_bytes();
+  const Residency::Totals& model = residency_.model_data();
+  const std::int64_t excess = model.device_bytes + bytes - limit;
+  const std::int64_t with_activations =
+      allocated
+          ? 0
+          : residency_.device_bytes() + bytes - now.with_activations(kNever).hard_limit_bytes();
+  if (excess <= 0 && with_activations <= 0) return;
+  if (excess > model.held_bytes) {
+    const std::int64_t pinned = model.device_bytes - model.held_bytes;
     fail<OutOfMemoryError>("there is no room on the device for ", what, " (", format_bytes(bytes),
                            "): model data may take ",
                            format_bytes(std::max<std::int64_t>(limit, 0)), ", and ",
                            format_bytes(pinned), " of that is pinned. Raise the limit to at least ",
                            pinned + bytes, " bytes of model data");
   }
-  transfers_.evict(planner_.relieve(excess, now));
+  transfers_.evict(planner_.relieve(with_activations, now, excess));
 }
 
 void Engine::admit(std::unique_ptr<Block> block, bool exposed) {
   const Change change(*this);
   const TensorId id = block->id();
   const Place place = block->on_device() ? Place::Device : Place::Host;
-  if (place == Place::Device) {
+  if (place == Place::Device && !entry(id).activation()) {
     const auto& old = residency_.entry(id);
     const bool replaces_pinned = old.on_device && old.pins > 0;
     make_room(block->bytes() - (replaces_pinned ? old.bytes : 0), true, residency_.name(id));
@@ -100,7 +105,7 @@ c10::Storage Engine::make_copy(const std::string& name, TensorKind kind, const a
   try {
     if (!values.is_cuda() || crowded) block->reserve_host();
   } catch (const HostMemoryError&) {
-    if (bytes > limits().room_beside(0) - residency_.device_bytes()) throw;
+    if (bytes > limits().room_beside(0) - usage().device_bytes) throw;
   }
   c10::Storage target;
   try {
@@ -179,9 +184,8 @@ void Engine::remove(TensorId id) {
 
 void Engine::discard(TensorId id) {
   await_turn();
-  // The storages go to a block without memory, so that they inherit none from this one.
-  if (Block* block = transfers_.block(id)) transfers_.new_block(id, 0)->take_storages(*block, 0);
-  remove(id);
+  const Change change(*this);
+  transfers_.discard(id);
 }
 
 void Engine::block_emptied(Block& block) {

@@ -21,6 +21,20 @@ void Transfers::remove(TensorId id) {
   residency_.clear_payload(id);
 }
 
+void Transfers::discard(TensorId id) {
+  // The storages go to a block without memory, so that they inherit none from this one.
+  if (Block* old = block(id)) new_block(id, 0)->take_storages(*old, 0);
+  remove(id);
+}
+
+bool Transfers::drop_kept_results() {
+  const std::int64_t before = residency_.kept_bytes();
+  for (TensorId id = 0; before > 0 && id < std::ssize(payloads_); ++id) {
+    if (residency_.entry(id).kept_result && residency_.entry(id).pins == 0) discard(id);
+  }
+  return residency_.kept_bytes() < before;
+}
+
 void Transfers::fetch(TensorId id) {
   const ProfilerRange range("twinmem::fetch");
   Block& moving = *block(id);
@@ -51,12 +65,22 @@ void Transfers::write_back(TensorId id) {
   note_levels();
 }
 
-void Transfers::replicate(std::span<const TensorId> ids) {
+void Transfers::reserve_for_dirty(std::span<const TensorId> ids) {
   for (const TensorId id : ids) {
+    if (block(id) == nullptr) continue;
     if (exposed(id) || written_unannounced_(id)) {
       residency_.mark_dirty(id);
     }
     if (residency_.entry(id).dirty) reserve_host(*block(id), ids);
+  }
+}
+
+void Transfers::replicate(std::span<const TensorId> ids) {
+  try {
+    reserve_for_dirty(ids);
+  } catch (const HostMemoryError&) {
+    if (!drop_kept_results()) throw;
+    reserve_for_dirty(ids);
   }
   for (const TensorId id : ids) {
     if (residency_.entry(id).dirty) write_back(id);
@@ -66,6 +90,7 @@ void Transfers::replicate(std::span<const TensorId> ids) {
 void Transfers::evict(std::span<const TensorId> ids) {
   replicate(ids);
   for (const TensorId id : ids) {
+    if (block(id) == nullptr) continue;
     if (log_enabled(LogLevel::Debug)) log(LogLevel::Debug, "evict ", residency_.name(id));
     block(id)->drop();
     residency_.moved(id, Place::Host);

@@ -39,10 +39,13 @@ class Transfers {
   /// Makes `block` the payload of its tensor, in place of any other.
   void install(std::unique_ptr<Block> block, Place place, bool exposed = false);
   void remove(TensorId id);
+  /// The same, but its storages are left without memory.
+  void discard(TensorId id);
 
   void fetch(TensorId id);
   void write_back(TensorId id);
-  /// Evicts all of `ids`, or none if the host has no room for them.
+  /// Evicts all of `ids`, or none if the host has no room for them. Before it gives up, it drops
+  /// all kept results, whether or not they are among `ids`.
   void evict(std::span<const TensorId> ids);
   /// Makes the host copies of `ids` valid, and leaves the device copies where they are.
   void replicate(std::span<const TensorId> ids);
@@ -54,10 +57,16 @@ class Transfers {
   [[nodiscard]] HostArena& arena() const { return *home_.arena; }
   /// Gives up the arena, whose memory returns to the system once no storage points into it.
   void let_arena_go() { home_.arena = std::make_shared<HostArena>(home_.device, 0); }
-  void note_levels() { accounts_.note_levels(residency_.device_bytes(), arena().mapped_bytes()); }
+  void note_levels() {
+    accounts_.note_levels(residency_.model_data().device_bytes, residency_.activations().bytes(),
+                          arena().mapped_bytes());
+  }
   void start_iteration();
 
  private:
+  void reserve_for_dirty(std::span<const TensorId> ids);
+  bool drop_kept_results();
+
   struct Payload {
     std::unique_ptr<Block> block;
     bool exposed = false;

@@ -93,6 +93,7 @@ void Engine::evict_all() {
 
 void Engine::write_back(TensorId id) {
   await_turn();
+  const Change change(*this);
   transfers_.replicate({&id, 1});
 }
 
@@ -124,13 +125,14 @@ void Engine::prefetch(const std::vector<TensorId>& ids) {
     }
     late_prefetches_.push_back(id);
   };
-  for (const TensorId id : ids) attempt(id);
+  for (const TensorId id : ids) {
+    if (entry(id).present) attempt(id);
+  }
   for (const TensorId id : late) {
     const Block* block = transfers_.block(id);
     if (block == nullptr || block->on_device()) continue;
     if (std::find(ids.begin(), ids.end(), id) != ids.end()) continue;
-    if (transfers_.postponed(id) || residency_.device_bytes() + block->bytes() <=
-                                        limits().room_beside(conditions().non_model_bytes)) {
+    if (transfers_.postponed(id) || block->bytes() <= free_bytes(entry(id).activation())) {
       attempt(id);
     }
   }
@@ -139,21 +141,19 @@ void Engine::prefetch(const std::vector<TensorId>& ids) {
 /// A plan may swap many tensors at once, and the host must then hold both those that leave and
 /// those that are yet to come. This evicts only what each fetch needs, just before that fetch.
 void Engine::swap_sparingly(const Decision& decision) {
-  const Conditions now = conditions();
-  const std::int64_t room = now.limits.room_beside(now.non_model_bytes);
   auto victim = decision.evict.begin();
-  const auto make_room_for = [&](std::int64_t bytes) {
-    for (; victim != decision.evict.end() && residency_.device_bytes() + bytes > room; ++victim) {
+  const auto make_room_for = [&](std::int64_t bytes, bool activation) {
+    for (; victim != decision.evict.end() && bytes > free_bytes(activation); ++victim) {
       transfers_.evict({&*victim, 1});
     }
   };
   for (const TensorId id : decision.demand) {
     if (!entry(id).demanded()) continue;
-    make_room_for(entry(id).bytes);
+    make_room_for(entry(id).bytes, entry(id).activation());
     fetch_demanded(id);
   }
-  make_room_for(0);
   arriving_bytes_ = 0;
+  make_room_for(0, false);
 }
 
 void Engine::carry_out(const Decision& decision) {
@@ -190,7 +190,8 @@ void Engine::adjust() {
   const bool new_period = residency_.list().record_adjustment();
   if (new_period) {
     timer_.stop();
-    collector_.end_period(residency_.host_bytes(), true);
+    collector_.end_period(residency_.model_data().host_bytes, true);
+    given_back_bytes_ = 0;
   }
   carry_out(decision);
   // The waits come last, so that the prefetches above do not queue behind them.
@@ -203,15 +204,16 @@ void Engine::adjust() {
 }
 
 bool Engine::fits(std::span<const Request> requests) const {
-  std::int64_t bytes =
-      residency_.device_bytes() - residency_.held_bytes() + residency_.demand_bytes();
+  std::int64_t bytes = residency_.model_data().needed_bytes();
+  std::int64_t activation_bytes = 0;
   bool missing = false;
   for (const Request& request : requests) {
     const auto& entry = residency_.entry(request.id);
-    if (entry.pins == 0) bytes += entry.bytes;
+    if (entry.pins == 0) (entry.activation() ? activation_bytes : bytes) += entry.bytes;
     missing = missing || !entry.on_device;
   }
-  return !missing || bytes <= conditions().hard_limit_bytes();
+  return !missing || bytes + activation_bytes <=
+                         conditions().with_activations(activation_bytes).hard_limit_bytes();
 }
 
 std::int64_t Engine::pinnable_bytes() const {
@@ -231,14 +233,15 @@ bool Engine::written_unannounced(TensorId id) const {
 std::int64_t Engine::reclaim(std::int64_t bytes) {
   if (planner_.asking() || prefetching_ || change_interrupted()) return 0;
   const Change change(*this);
-  const std::int64_t before = residency_.device_bytes();
+  const std::int64_t before = backend().allocated_bytes();
   try {
     if (residency_.held_bytes() == 0 && !turn_.kept_by_other()) release_spare_pins();
+    bytes -= drop_cheap_results(bytes);
     transfers_.evict(planner_.relieve(bytes, conditions()));
   } catch (const OutOfMemoryError& refusal) {
     log(LogLevel::Debug, refusal.what());
   }
-  return before - residency_.device_bytes();
+  return before - backend().allocated_bytes();
 }
 
 }  // namespace twinmem::detail

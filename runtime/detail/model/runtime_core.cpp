@@ -2,7 +2,10 @@
 
 #include <c10/core/GradMode.h>
 
+#include <twinmem/runtime/detail/activations/activations.h>
+#include <twinmem/runtime/detail/activations/op_watch.h>
 #include <twinmem/runtime/detail/model/assignments.h>
+#include <twinmem/runtime/detail/model/logits.h>
 #include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/model/restore.h>
 #include <twinmem/runtime/detail/model/runtime_core.h>
@@ -25,15 +28,17 @@ std::int64_t batch_bytes_under(const PlacementLimits& limits) {
   return std::min({kMostBatchBytes, limits.model_data_bytes / 8, limits.capacity_bytes / 32});
 }
 
-std::shared_ptr<RuntimeCore> RuntimeCore::create(std::shared_ptr<Engine> engine) {
+std::shared_ptr<RuntimeCore> RuntimeCore::create(std::shared_ptr<Engine> engine,
+                                                 ActivationMode activations) {
   const Lock lock;
-  return {new RuntimeCore(std::move(engine)), DeleteWhenIdle()};
+  return {new RuntimeCore(std::move(engine), activations), DeleteWhenIdle()};
 }
 
-RuntimeCore::RuntimeCore(std::shared_ptr<Engine> engine)
+RuntimeCore::RuntimeCore(std::shared_ptr<Engine> engine, ActivationMode activations)
     : engine_(std::move(engine)),
       data_(*engine_),
-      units_(std::make_shared<Units>(engine_->device())) {
+      units_(std::make_shared<Units>(engine_->device())),
+      activations_(activations == ActivationMode::Auto ? Activations::create(*engine_) : nullptr) {
   engine_->add_client(units_);
   add_open_runtime(*this);
 }
@@ -63,6 +68,8 @@ void RuntimeCore::take_model(const ModelTensors& model) {
       take_weights({weight.tensor});
       weight_bytes_ += static_cast<std::int64_t>(weight.tensor.nbytes());
     }
+    logits_advice_ = std::make_shared<LogitsAdvice>(model.weights);
+    engine_->add_client(logits_advice_);
   } catch (const std::exception&) {
     close();
     throw;
@@ -154,7 +161,8 @@ std::string RuntimeCore::taken_as(const at::Tensor& tensor) const {
   return data_.taken_as(tensor);
 }
 
-std::shared_ptr<Units::Call> RuntimeCore::enter_unit(std::vector<at::Tensor> tensors) {
+std::shared_ptr<Units::Call> RuntimeCore::enter_unit(std::vector<at::Tensor> tensors,
+                                                     std::string name) {
   const Lock lock;
   check_open("running a managed module");
   // Refuse it even if an enclosing `use` pins the weights, since backward would run outside that.
@@ -162,7 +170,26 @@ std::shared_ptr<Units::Call> RuntimeCore::enter_unit(std::vector<at::Tensor> ten
     engine_->refuse_capture(tensors.empty() ? "a managed model" : data_.name_of(tensors.front()));
   }
   if (!training_now()) engine_->begin_phase(false);
-  return std::make_shared<Units::Call>(units_->enter(std::move(tensors)));
+  std::shared_ptr<void> scope = activations_ ? activations_->enter(std::move(name)) : nullptr;
+  auto call = std::make_shared<Units::Call>(units_->enter(std::move(tensors)));
+  call->activation_scope = std::move(scope);
+  return call;
+}
+
+std::shared_ptr<void> RuntimeCore::place_activations() {
+  const Lock lock;
+  check_open("place_activations");
+  return enter_unit({}, "");
+}
+
+void RuntimeCore::before_weights_change() {
+  const Lock lock;
+  if (activations_) activations_->before_weights_change();
+}
+
+void RuntimeCore::stress_activations() {
+  const Lock lock;
+  if (activations_) activations_->stress();
 }
 
 void RuntimeCore::leave_unit(Units::Call& call, const std::vector<at::Tensor>& outputs,
@@ -174,6 +201,7 @@ void RuntimeCore::leave_unit(Units::Call& call, const std::vector<at::Tensor>& o
 std::shared_ptr<void> RuntimeCore::use(const std::vector<at::Tensor>& tensors, bool write) {
   const Lock lock;
   check_open("use");
+  if (write) std::ranges::for_each(tensors, before_writing);
   auto pins = std::make_shared<Pins>();
   add_uses(*pins, tensors, write ? Access::Write : Access::Read);
   pins->acquire();
@@ -203,6 +231,7 @@ std::shared_ptr<void> RuntimeCore::guard_step() {
   std::shared_ptr<void> held = gate_.enter(Gate::Work::Step, "step");
   check_open("step");
   trainer_ = std::this_thread::get_id();
+  before_weights_change();
   if (held.use_count() == 1) engine_->begin_phase(true);
   return held;
 }
@@ -262,6 +291,7 @@ void RuntimeCore::end_iteration() {
   release_finished_collectives();
   data_.review_views();
   engine_->end_iteration();
+  if (activations_) activations_->end_iteration(engine_->statistics().history().back().steady);
 }
 
 void RuntimeCore::settle() {
@@ -306,6 +336,7 @@ void RuntimeCore::close() {
           "for every collective first");
     }
     engine_->lift_cap();
+    if (activations_) activations_->give_all_back();
     tensors = data_.tensors();
   }
   // A gradient that was never taken, such as a sparse one, must follow its weight too.
@@ -327,6 +358,7 @@ void RuntimeCore::abandon() {
   if (std::exchange(closed_, true)) return;
   clients_.each([this](RuntimeClient& client) { client.leave(*this); });
   clients_.clear();
+  if (activations_) std::exchange(activations_, nullptr)->leave();
   remove_open_runtime(*this);
   for (const at::Tensor& tensor : data_.tensors()) set_gradient_callback(tensor, nullptr);
   data_.forget_tensors();

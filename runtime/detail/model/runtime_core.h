@@ -16,6 +16,7 @@ namespace twinmem::detail {
 /// The most model data that one batch of a list op or of an optimizer step should pin.
 std::int64_t batch_bytes_under(const PlacementLimits& limits);
 
+class Activations;
 class RuntimeCore;
 
 /// Something that puts work on a runtime's weights off, such as twinmem's optimizer. It is called
@@ -36,7 +37,8 @@ class RuntimeClient {
 class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore> {
  public:
   /// The runtime may be dropped from any thread.
-  static std::shared_ptr<RuntimeCore> create(std::shared_ptr<Engine> engine);
+  static std::shared_ptr<RuntimeCore> create(std::shared_ptr<Engine> engine,
+                                             ActivationMode activations);
   ~RuntimeCore();
   RuntimeCore(const RuntimeCore&) = delete;
   RuntimeCore& operator=(const RuntimeCore&) = delete;
@@ -61,8 +63,14 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   [[nodiscard]] bool holds(const at::Tensor& tensor) const;
   [[nodiscard]] std::string taken_as(const at::Tensor& tensor) const;
 
-  std::shared_ptr<Units::Call> enter_unit(std::vector<at::Tensor> tensors);
+  std::shared_ptr<Units::Call> enter_unit(std::vector<at::Tensor> tensors, std::string name);
   void leave_unit(Units::Call& call, const std::vector<at::Tensor>& outputs, bool pin_backward);
+  /// See `Runtime::place_activations`.
+  std::shared_ptr<void> place_activations();
+  /// Call it before weights are written without an op. A step does so itself.
+  void before_weights_change();
+  /// See `Activations::stress`.
+  void stress_activations();
   std::shared_ptr<void> use(const std::vector<at::Tensor>& tensors, bool write);
 
   /// Starts an optimizer step on this thread, until the token is dropped. With `adopt`, tensors
@@ -100,6 +108,8 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   // These need the Lock.
   [[nodiscard]] Engine& engine() const { return *engine_; }
   [[nodiscard]] ModelData& data() { return data_; }
+  /// Null if activations are left alone.
+  [[nodiscard]] std::shared_ptr<Activations> activations() const { return activations_; }
   void add_client(const std::shared_ptr<RuntimeClient>& client) { clients_.add(client); }
   /// The runtime does not keep it alive.
   void set_distribution(std::weak_ptr<Distribution> spread) { distribution_ = std::move(spread); }
@@ -111,12 +121,14 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   static void adopt_made(const at::Tensor& source, const at::Tensor& made, TensorKind kind);
 
  private:
-  explicit RuntimeCore(std::shared_ptr<Engine> engine);
+  RuntimeCore(std::shared_ptr<Engine> engine, ActivationMode activations);
   void watch_gradient(const at::Tensor& weight);
 
   std::shared_ptr<Engine> engine_;
   ModelData data_;
   std::shared_ptr<Units> units_;
+  std::shared_ptr<Activations> activations_;
+  std::shared_ptr<EngineClient> logits_advice_;
   Clients<RuntimeClient> clients_;
   std::weak_ptr<Distribution> distribution_;
   Gate gate_;

@@ -71,6 +71,7 @@ void Units::leave(Call call, const std::vector<at::Tensor>& outputs, bool pin_ba
   keep_raw_writes(call);
   call.pins.reset();
   call.presence.reset();
+  call.activation_scope.reset();
   call.device_scope.reset();
   if (!pin_backward) call.tensors.clear();
   const auto finished = std::make_shared<const Call>(std::move(call));

@@ -24,6 +24,7 @@ class Units final : public EngineClient, public std::enable_shared_from_this<Uni
     /// The tensors' version counters at the start.
     std::vector<std::uint32_t> versions;
     std::shared_ptr<void> presence;
+    std::shared_ptr<void> activation_scope;
   };
 
   explicit Units(Device device) : device_(std::move(device)) {}

@@ -1,7 +1,8 @@
-#include <algorithm>
+#include <optional>
 
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 
+#include <twinmem/runtime/detail/activations/op_watch.h>
 #include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/torch/compiled.h>
 #include <twinmem/runtime/detail/torch/key.h>
@@ -13,19 +14,13 @@
 namespace twinmem::detail {
 namespace {
 
-void run_locally(const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& written,
+void run_locally(std::span<const TensorAccess> uses, const std::vector<at::Tensor>& written,
                  absl::FunctionRef<void()> graph) {
   Pins all;
   Pins only_written;
   bool pinned = true;
   {
     const Lock lock;
-    std::vector<TensorAccess> uses;
-    uses.reserve(inputs.size());
-    for (const at::Tensor& input : inputs) {
-      const auto same = [&](const at::Tensor& other) { return other.is_same(input); };
-      uses.push_back({&input, std::ranges::any_of(written, same) ? Access::Write : Access::Read});
-    }
     add_uses(all, uses);
     try {
       all.acquire();
@@ -56,6 +51,10 @@ void run_compiled(std::vector<GraphInput> inputs, absl::FunctionRef<void()> grap
   static const OpInfo info{.writes = {0, 1}};
   // A graph may read what it writes in any way, so a written tensor is in both lists.
   std::vector<at::Tensor> managed;
+  // `uses` points into it, so it must never grow past this.
+  managed.reserve(inputs.size());
+  std::vector<TensorAccess> uses;
+  std::optional<OpWatch> watch;
   std::vector<at::Tensor> written;
   Stack stack;
   const OpCall call{schema, info, stack};
@@ -64,14 +63,15 @@ void run_compiled(std::vector<GraphInput> inputs, absl::FunctionRef<void()> grap
     const Lock lock;
     for (const auto& [tensor, is_written] : inputs) {
       if (!tensor.key_set().has(kKey) && runtime_of(tensor) == nullptr) continue;
-      managed.push_back(tensor);
+      uses.push_back({&managed.emplace_back(tensor), is_written ? Access::Write : Access::Read});
       if (is_written) written.push_back(tensor);
     }
     stack = {managed, written};
+    watch.emplace(call, false);
     distribution = distribution_for(call);
   }
   inputs.clear();
-  const auto run = [&] { run_locally(managed, written, graph); };
+  const auto run = [&] { run_locally(uses, written, graph); };
   distribution ? distribution->run_op(call, run) : run();
 }
 

@@ -16,8 +16,7 @@
 // - Its managed inputs are gathered, updated and pinned for as long as it runs. Unlike a unit's
 //   pins, these never give way.
 // - If they do not fit together, those that it writes are still pinned, or it is refused. The
-// others
-//   are read where they are, which for an evicted tensor is its pinned host copy.
+//   others are read where they are, which for an evicted tensor is its pinned host copy.
 namespace twinmem::detail {
 
 struct GraphInput {

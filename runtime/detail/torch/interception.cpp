@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <twinmem/runtime/detail/activations/op_watch.h>
 #include <twinmem/runtime/detail/engine/pins.h>
 #include <twinmem/runtime/detail/model/assignments.h>
 #include <twinmem/runtime/detail/model/open_runtimes.h>
@@ -198,11 +199,14 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
   try {
     OpInfo scratch;
     std::optional<OpCall> call;
+    std::optional<OpWatch> watch;
     std::shared_ptr<Distribution> distribution;
     {
       const Lock lock;
       call.emplace(OpCall{op.schema(), op_info(op, scratch), *stack});
       adopt_assigned();
+      // Another library's op may pass a cast weight to a kernel of its own at any later time.
+      watch.emplace(*call, call->info.built_in && keys.has_any(c10::autocast_dispatch_keyset));
       if (call->info.precedes_assignment) expect_assignment(call->arguments().front().toTensor());
       if (call->info.passes) {
         announce_reads(*call);
@@ -212,6 +216,7 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
     }
     const auto run = [&] { LocalRun(op, keys, call->info).run(*stack); };
     distribution ? distribution->run_op(*call, run) : run();
+    watch->finish(*stack);
   } catch (const Error& error) {
     rethrow_through_torch(error);
   }

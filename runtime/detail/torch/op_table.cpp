@@ -72,6 +72,8 @@ OpInfo classify(const c10::OperatorHandle& op, std::string_view space, std::stri
       is_view || op.hasTag(at::Tag::inplace_view) || among(kNoValues, name) ||
       (!schema.is_mutable() && (like || (only_composite(op) && !among(kKeepsPointers, name))));
   info.makes_like = !schema.is_mutable() && (like || name == "clone");
+  info.built_in = true;
+  info.converts = name == "to" || name == "_to_copy";
   info.rebinds = name == "set_";
   info.precedes_assignment = name == "_has_compatible_shallow_copy_type";
   info.precedes_numpy = name == "resolve_neg";

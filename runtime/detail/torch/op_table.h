@@ -15,6 +15,10 @@ struct OpInfo {
   bool passes = false;
   /// It makes a tensor like its first argument, as optimizers do to create their state.
   bool makes_like = false;
+  /// It is `to`, or the copy that `to` makes.
+  bool converts = false;
+  /// It is one of PyTorch's own, in the namespace `aten`.
+  bool built_in = false;
   /// It points its first argument at another storage.
   bool rebinds = false;
   /// An assignment to the `.data` of its first argument runs it first.

@@ -145,6 +145,13 @@ class CudaBackend final : public Backend {
     return {std::move(data), bytes, stream(Stream::Compute)};
   }
 
+  c10::DataPtr untrack(DeviceMemory memory) override {
+    if (memory.pool != stream(Stream::Compute)) {
+      caching::recordStream(memory.data, c10::cuda::getCurrentCUDAStream(index_));
+    }
+    return std::move(memory.data);
+  }
+
   void release(DeviceMemory memory) override {
     // The allocator reuses a block at once on the stream that allocated it.
     cudaStream_t current = stream(Stream::Compute);
@@ -212,6 +219,10 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::int64_t synchronizations() const override {
     return Backend::synchronizations() + room_.waits();
+  }
+
+  [[nodiscard]] const void* current_stream() const override {
+    return c10::cuda::getCurrentCUDAStream(index_).stream();
   }
 
   [[nodiscard]] bool capturing() const override {

@@ -20,11 +20,17 @@ constexpr std::int64_t kClassesPerDoubling = 16;
 /// kernel.
 constexpr std::int64_t kReserveBytes = std::int64_t{256} << 20;
 
-/// The step between the size classes near `bytes`.
-std::int64_t class_step(std::int64_t bytes) {
-  if (bytes >= kLeastOwnMappingBytes) return host_page_bytes();
+/// A loose buffer is at most this many times the size that is asked for.
+constexpr std::int64_t kMostLooseExcess = 32;
+
+std::int64_t relative_step(std::int64_t bytes) {
   const auto power = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(bytes)));
   return std::max(HostArena::kAlignment, power / kClassesPerDoubling);
+}
+
+/// The step between the size classes near `bytes`.
+std::int64_t class_step(std::int64_t bytes) {
+  return bytes >= kLeastOwnMappingBytes ? host_page_bytes() : relative_step(bytes);
 }
 
 }  // namespace
@@ -33,7 +39,7 @@ void HostArena::Return::operator()(HostBuffer* buffer) const {
   const Lock lock;
   arena->used_bytes_ -= buffer->bytes;
   --arena->mappings_.at(buffer->mapping).leases;
-  arena->free_by_size_[buffer->bytes].emplace_back(buffer);
+  (buffer->loose ? arena->free_loose_ : arena->free_exact_)[buffer->bytes].emplace_back(buffer);
 }
 
 HostArena::~HostArena() {
@@ -97,12 +103,13 @@ char* HostArena::map(std::int64_t bytes) {
   return memory.data;
 }
 
-std::unique_ptr<HostBuffer> HostArena::reuse(std::int64_t least_bytes, std::int64_t most_bytes) {
-  const auto found = free_by_size_.lower_bound(least_bytes);
-  if (found == free_by_size_.end() || found->first > most_bytes) return nullptr;
+std::unique_ptr<HostBuffer> HostArena::reuse(FreeBuffers& free, std::int64_t least_bytes,
+                                             std::int64_t most_bytes) {
+  const auto found = free.lower_bound(least_bytes);
+  if (found == free.end() || found->first > most_bytes) return nullptr;
   std::unique_ptr<HostBuffer> buffer = std::move(found->second.back());
   found->second.pop_back();
-  if (found->second.empty()) free_by_size_.erase(found);
+  if (found->second.empty()) free.erase(found);
   return buffer;
 }
 
@@ -127,23 +134,28 @@ std::unique_ptr<HostBuffer> HostArena::make(std::int64_t bytes) {
   return std::make_unique<HostBuffer>(HostBuffer{.data = data, .bytes = bytes, .mapping = data});
 }
 
-HostArena::Lease HostArena::allocate(std::int64_t bytes) {
+HostArena::Lease HostArena::allocate(std::int64_t bytes, Fit fit) {
   Lock::check_held();
   bytes = std::max<std::int64_t>(bytes, 1);
-  bytes = round_up(bytes, class_step(bytes));
-  std::unique_ptr<HostBuffer> buffer = reuse(bytes, bytes);
+  const bool loose = fit == Fit::Loose;
+  bytes = round_up(bytes, loose ? relative_step(bytes) : class_step(bytes));
+  std::unique_ptr<HostBuffer> buffer = loose ? reuse(free_loose_, bytes, kMostLooseExcess * bytes)
+                                             : reuse(free_exact_, bytes, bytes);
   if (!buffer) buffer = make(bytes);
   // What is still free after a trim lies in slabs that are partly in use.
-  if (!buffer) buffer = reuse(bytes, kLeastOwnMappingBytes);
+  if (!buffer) buffer = reuse(free_exact_, bytes, kLeastOwnMappingBytes);
+  if (!buffer) buffer = reuse(free_loose_, bytes, kLeastOwnMappingBytes);
   if (!buffer) {
     fail<HostMemoryError>(
-        "cannot get ", format_bytes(bytes), " more of host memory for model data, which holds ",
+        "cannot get ", format_bytes(bytes), " more of host memory for ",
+        loose ? "activations. They and the model data hold " : "model data, which holds ",
         format_bytes(mapped_bytes_), " there: ",
         limit_bytes_ - mapped_bytes_ < unmapped_room_bytes()
             ? text("host_limit is ", format_bytes(limit_bytes_))
             : text("only ", format_bytes(available_host_bytes()), " of RAM is available"),
         ". Allow more host memory or more device memory");
   }
+  buffer->loose = loose;
   ++mappings_.at(buffer->mapping).leases;
   used_bytes_ += buffer->bytes;
   peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes_);
@@ -155,10 +167,13 @@ void HostArena::trim() {
   const auto idle = [](const auto& entry) { return entry.second.leases == 0; };
   if (std::ranges::none_of(mappings_, idle)) return;
   device_->streams().synchronize();
-  for (auto& [bytes, buffers] : free_by_size_) {
-    std::erase_if(buffers, [&](const auto& each) { return idle(*mappings_.find(each->mapping)); });
+  for (FreeBuffers* free : {&free_exact_, &free_loose_}) {
+    for (auto& [bytes, buffers] : *free) {
+      std::erase_if(buffers,
+                    [&](const auto& each) { return idle(*mappings_.find(each->mapping)); });
+    }
+    absl::erase_if(*free, [](const auto& entry) { return entry.second.empty(); });
   }
-  absl::erase_if(free_by_size_, [](const auto& entry) { return entry.second.empty(); });
   for (auto next = mappings_.begin(); next != mappings_.end();) {
     const auto at = next++;
     if (!idle(*at)) continue;

@@ -21,6 +21,8 @@ struct HostBuffer {
   Fence worker;
   /// The start of the mapping that it lies in.
   char* mapping = nullptr;
+  /// It was made for `HostArena::Fit::Loose`.
+  bool loose = false;
 };
 
 /// Pinned memory. A large buffer is a mapping of its own, in whole pages. Small ones come in size
@@ -29,6 +31,13 @@ struct HostBuffer {
 class HostArena : public std::enable_shared_from_this<HostArena> {
  public:
   static constexpr std::int64_t kAlignment = 512;
+
+  enum class Fit : std::uint8_t {
+    Exact,
+    /// For sizes that vary with the batch. Such requests share their buffers, and each takes the
+    /// smallest free one that is large enough.
+    Loose
+  };
 
   /// Gives a buffer back to its arena, from any thread.
   struct Return {
@@ -44,7 +53,7 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
   HostArena& operator=(const HostArena&) = delete;
 
   /// Throws HostMemoryError.
-  Lease allocate(std::int64_t bytes);
+  Lease allocate(std::int64_t bytes, Fit fit = Fit::Exact);
   /// Returns the mappings that nobody uses to the system. It waits for the device if there are any.
   void trim();
   /// While the token lives, `allocate` may pass the limit, with a warning.
@@ -64,16 +73,21 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
     std::int64_t leases = 0;
   };
 
+  using FreeBuffers = absl::btree_map<std::int64_t, std::vector<std::unique_ptr<HostBuffer>>>;
+
   bool make_room(std::int64_t bytes);
   char* map(std::int64_t bytes);
   /// These two return null if they cannot.
-  std::unique_ptr<HostBuffer> reuse(std::int64_t least_bytes, std::int64_t most_bytes);
+  static std::unique_ptr<HostBuffer> reuse(FreeBuffers& free, std::int64_t least_bytes,
+                                           std::int64_t most_bytes);
   std::unique_ptr<HostBuffer> make(std::int64_t bytes);
 
   std::shared_ptr<DeviceState> device_;
   std::int64_t limit_bytes_;
   absl::flat_hash_map<char*, Mapping> mappings_;
-  absl::btree_map<std::int64_t, std::vector<std::unique_ptr<HostBuffer>>> free_by_size_;
+  /// Both are by size.
+  FreeBuffers free_exact_;
+  FreeBuffers free_loose_;
   /// The slab that new small buffers are cut from.
   char* slab_ = nullptr;
   char* slab_next_ = nullptr;

@@ -49,7 +49,10 @@ void count_write(const at::Tensor& tensor) {
 }
 
 std::size_t holder_count(const at::Tensor& tensor) {
-  const c10::Storage& storage = tensor.storage();
+  return holder_count(tensor.storage());
+}
+
+std::size_t holder_count(const c10::Storage& storage) {
   return storage.use_count() - python_references(*storage.unsafeGetStorageImpl());
 }
 

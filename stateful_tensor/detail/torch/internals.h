@@ -62,6 +62,8 @@ void count_write(const at::Tensor& tensor);
 
 /// How many tensors are on the storage of `tensor`, itself included.
 std::size_t holder_count(const at::Tensor& tensor);
+/// How many references there are to `storage`, the argument included.
+std::size_t holder_count(const c10::Storage& storage);
 /// How many references C++ code has to `tensor`, the argument included.
 std::size_t cpp_reference_count(const at::Tensor& tensor);
 

@@ -15,6 +15,17 @@ void check_same_shape(const at::Tensor& source, const at::Tensor& target, const 
 /// Whether the bytes are in the memory of a GPU or of any emulated device.
 bool is_device_memory(const at::Tensor& tensor);
 
+/// Whether both are strided, and show the same elements of one storage in the same way.
+inline bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
+  const auto strided = [](const at::Tensor& tensor) {
+    return tensor.has_storage() && tensor.layout() == c10::kStrided && !tensor.is_nested();
+  };
+  return strided(a) && strided(b) && a.storage().is_alias_of(b.storage()) &&
+         a.scalar_type() == b.scalar_type() && a.storage_offset() == b.storage_offset() &&
+         a.sizes() == b.sizes() && a.strides() == b.strides() &&
+         a.requires_grad() == b.requires_grad();
+}
+
 /// The bytes from the first element of `tensor` to the end of its last.
 std::int64_t extent_bytes(const at::Tensor& tensor);
 

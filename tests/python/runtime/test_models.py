@@ -141,15 +141,34 @@ def tiny_transformer(name):
     return kind(kind.config_class(**TRANSFORMERS[name][1]))
 
 
-@pytest.mark.parametrize("name", TRANSFORMERS)
-def test_transformers(device, name):
+def transformer_loss(name):
     inputs = TRANSFORMERS[name][0]
 
     def loss_of(model):
         given = {k: v.to(TORCH_DEVICE) if torch.is_tensor(v) else v for k, v in inputs().items()}
         return model(**given).loss
 
-    assert_trains_like_plain(device, lambda: tiny_transformer(name), loss_of)
+    return loss_of
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_transformers(device, name):
+    assert_trains_like_plain(device, lambda: tiny_transformer(name), transformer_loss(name))
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_transformers_with_activations_evicted_and_results_kept(device, name):
+    import transformers
+
+    recomputes = getattr(transformers, name).supports_gradient_checkpointing
+    reentrant = list(TRANSFORMERS).index(name) % 2 == 1 if recomputes else None
+
+    def build():
+        return checkpointed(tiny_transformer(name), reentrant)
+
+    rt = assert_trains_like_plain(device, build, transformer_loss(name), "activations")
+    assert rt.totals.h2d_bytes_by_kind["activation"] > 0
+    assert (rt.totals.kept_bytes > 0) == recomputes
 
 
 def regnet(models):
@@ -174,8 +193,9 @@ TORCHVISION = {
 }
 
 
+@pytest.mark.parametrize("activations", [False, True])
 @pytest.mark.parametrize("name", TORCHVISION)
-def test_torchvision(device, name):
+def test_torchvision(device, name, activations):
     from torchvision import models
 
     def build():
@@ -187,7 +207,10 @@ def test_torchvision(device, name):
 
     # In these two, one weight with its gradient is more than half of the model.
     limit = "least" if name in ("mobilenet", "shufflenet") else "half"
-    assert_trains_like_plain(device, build, loss_of, limit)
+    if activations:
+        limit = "activations"
+    rt = assert_trains_like_plain(device, build, loss_of, limit)
+    assert rt.totals.h2d_bytes_by_kind["activation"] > 0 or not activations
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])

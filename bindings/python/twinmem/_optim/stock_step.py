@@ -224,7 +224,7 @@ class ManagedStep:
         late = [torch.zeros(1, device=device, dtype=dtype) for device, dtype in attempt.late_kinds]
         for each in late:
             each.grad = torch.zeros_like(each)
-        call = self._core.enter_unit(tensors)
+        call = self._core.enter_unit(tensors, "")
         try:
             self.optimizer.param_groups = [{**group, "params": batch + late}]
             self._bare_step(self.optimizer)

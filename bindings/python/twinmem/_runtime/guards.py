@@ -95,6 +95,7 @@ _patches: patches.SharedPatches[Guards] = patches.SharedPatches(
         *patches.before_raw_reads(_settle),
         patches.before_compiling(_compiling),
         *patches.around_compiled_graphs(_run_graph, _graph_built),
+        patches.around_saved_tensors(_core.with_originals),
         patches.hide_gradient_shares(),
         patches.after_any_step(_note_step),
     ]

@@ -64,7 +64,7 @@ class Unit:
     def __init__(
         self, core: _core.Runtime, name: str, module: nn.Module, whole: bool, runtime: object
     ) -> None:
-        self._core = core
+        self._core, self._name = core, name
         # The model's hooks keep the runtime alive, whether or not the user keeps it.
         self._runtime = runtime
         owners = module.named_modules(prefix=name) if whole else [(name, module)]
@@ -99,7 +99,9 @@ class Unit:
         # `functional_call` lends a module other tensors, which stay the caller's.
         own = [(weight, name) for weight, name in found if isinstance(weight, nn.Parameter)]
         self._core.take_weights([weight for weight, _ in own], [name for _, name in own])
-        calls[-1] = self._core.enter_unit([weight for weight, _ in found if weight is not None])
+        calls[-1] = self._core.enter_unit(
+            [weight for weight, _ in found if weight is not None], self._name
+        )
 
     def _leave(self, _inputs: object, output: Any) -> None:
         call = self._calls.open.pop() if self._calls.open else None

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch._dynamo.callback import callback_handler
 from torch._subclasses import meta_utils
+from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -160,6 +161,12 @@ def around_compiled_graphs(
         _around(CompiledFxGraph, "__call__", call),
         _before(CompiledFxGraph, "post_compile", lambda *_, **__: built()),
     ]
+
+
+def around_saved_tensors(run: Callable[[Callable[[Any], Any], Any], Any]) -> Patch:
+    """Has a custom function's `ctx.saved_tensors` call `run(PyTorch's getter, ctx)`."""
+    getter = vars(torch._C._FunctionBase)["saved_tensors"].__get__
+    return Patch(BackwardCFunction, "saved_tensors", property(functools.partial(run, getter)))
 
 
 def hide_gradient_shares() -> Patch:

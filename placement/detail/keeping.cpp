@@ -1,0 +1,59 @@
+#include <algorithm>
+#include <numeric>
+
+#include <twinmem/placement/detail/keeping.h>
+
+namespace twinmem::detail {
+namespace {
+
+/// Keeping a result copies it and takes a few launches, which a shorter op does not repay.
+constexpr double kLeastSeconds = 50e-6;
+constexpr double kLeastFlopsPerByte = 1000;
+/// The rest of each memory is left for a larger batch, and for what is allocated outside PyTorch.
+constexpr double kDeviceShare = 0.75;
+constexpr double kHostShare = 0.85;
+/// The share of the forward's time for which the link can be kept busy without stalls.
+constexpr double kLinkShare = 0.8;
+/// Even a hidden copy slows the others, so a result must save this share of its copy's time.
+constexpr double kHiddenCopyCost = 0.25;
+
+}  // namespace
+
+std::vector<bool> choose_kept(std::span<const Keepable> results, const KeepingRoom& room) {
+  const auto worth = [&](std::size_t i) {
+    return results[i].seconds / static_cast<double>(std::max<std::int64_t>(results[i].bytes, 1));
+  };
+  std::vector<std::size_t> order(results.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater<>(), worth);
+
+  const auto spare = static_cast<double>(room.spare_device_bytes);
+  const double leaving = std::max(-spare, 0.0);
+  double forward_seconds = 0;
+  for (const Keepable& result : results) forward_seconds += result.seconds;
+  double device = kDeviceShare * spare;
+  double host = kHostShare * static_cast<double>(room.host_bytes) - leaving;
+  double link = kLinkShare * forward_seconds * room.link_bytes_per_second - leaving;
+
+  std::vector<bool> kept(results.size());
+  for (const std::size_t i : order) {
+    const Keepable& result = results[i];
+    const auto bytes = static_cast<double>(result.bytes);
+    const auto held = static_cast<double>(result.held_bytes);
+    if (result.seconds < kLeastSeconds || result.flops < kLeastFlopsPerByte * bytes) continue;
+    if (held <= device) {
+      device -= held;
+      kept[i] = true;
+      continue;
+    }
+    const double copy_seconds = bytes / room.link_bytes_per_second;
+    const double cost = bytes <= link ? kHiddenCopyCost * copy_seconds : 2 * copy_seconds;
+    if (held > host || result.seconds <= cost) continue;
+    host -= held;
+    link -= bytes;
+    kept[i] = true;
+  }
+  return kept;
+}
+
+}  // namespace twinmem::detail

@@ -1,0 +1,99 @@
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include <twinmem/placement/detail/schedule/gaps.h>
+#include <twinmem/placement/detail/schedule/trace_parts.h>
+
+namespace twinmem::detail {
+namespace {
+
+bool is_activation(const TracedTensor& tensor) {
+  return tensor.kind == TensorKind::Activation;
+}
+
+/// For each period, the activations that would exist if no result were kept.
+std::vector<std::int64_t> saved_bytes(const Trace& trace) {
+  Trace saved = activations_of(trace);
+  for (TracedTensor& tensor : saved.tensors) {
+    if (tensor.saves_seconds > 0) tensor.bytes = 0;
+  }
+  return existing_bytes(saved);
+}
+
+}  // namespace
+
+bool has_activations(const Trace& trace) {
+  return std::ranges::any_of(trace.tensors, [](const TracedTensor& tensor) {
+    return is_activation(tensor) && tensor.bytes > 0;
+  });
+}
+
+Trace model_data_of(Trace trace) {
+  for (TracedTensor& tensor : trace.tensors) {
+    if (is_activation(tensor)) tensor.bytes = 0;
+  }
+  return trace;
+}
+
+Trace activations_of(Trace trace) {
+  for (TracedTensor& tensor : trace.tensors) {
+    if (!is_activation(tensor)) tensor.bytes = 0;
+  }
+  trace.fixed_bytes = 0;
+  return trace;
+}
+
+std::vector<std::int64_t> existing_bytes(const Trace& trace) {
+  const Gaps gaps(trace);
+  SpanSum sum(gaps.period_count);
+  for (const Gap& gap : gaps.gaps) sum.add(gap.from, gap.to, gap.bytes);
+  std::vector<std::int64_t> bytes = std::move(sum).totals();
+  std::ranges::transform(bytes, gaps.pinned_bytes, bytes.begin(), std::plus<>());
+  return bytes;
+}
+
+Trace with_resident_activations(const Trace& trace) {
+  Trace plain = model_data_of(trace);
+  const auto stays = [&](const auto& use) { return !is_activation(trace.tensors[use.id]); };
+  if (std::ranges::none_of(trace.uses, stays)) return plain;
+  plain.uses.clear();
+  plain.non_model_bytes.clear();
+  plain.period_seconds.clear();
+  std::erase_if(plain.frees, std::not_fn(stays));
+
+  // A period that has no use left joins the one before it, or at the start the one after it.
+  const std::vector<std::int64_t> saved = saved_bytes(trace);
+  std::vector<std::int64_t> new_index(trace.uses.size() + 1);
+  std::size_t period = 0;
+  std::int64_t peak_bytes = 0;
+  double seconds = 0;
+  for (std::size_t i = 0; i < trace.uses.size(); ++i) {
+    const TensorUse& use = trace.uses[i];
+    if (stays(use)) {
+      plain.uses.push_back(use);
+      plain.non_model_bytes.push_back(0);
+      plain.period_seconds.push_back(0);
+    }
+    new_index[i + 1] = std::ssize(plain.uses);
+    if (use.access == Access::Read) seconds += trace.tensors[use.id].saves_seconds;
+    if (!use.adjusts) continue;
+    peak_bytes = std::max(peak_bytes, trace.non_model_bytes[i] + saved[period++]);
+    if (!trace.period_seconds.empty()) seconds += trace.period_seconds[i];
+    if (plain.uses.empty()) continue;
+    plain.uses.back().adjusts = true;
+    plain.non_model_bytes.back() =
+        std::max(plain.non_model_bytes.back(), std::exchange(peak_bytes, 0));
+    plain.period_seconds.back() += std::exchange(seconds, 0);
+  }
+  for (std::int64_t i = std::ssize(plain.uses) - 1; i >= 0; --i) {
+    plain.uses[i].released_at = new_index[plain.uses[i].released_at];
+    if (!plain.uses[i].adjusts) plain.non_model_bytes[i] = plain.non_model_bytes[i + 1];
+  }
+  for (TensorFree& freed : plain.frees) freed.index = new_index[freed.index];
+  for (TracedTensor& tensor : plain.tensors) tensor.saves_seconds = 0;
+  if (trace.period_seconds.empty()) plain.period_seconds.clear();
+  return plain;
+}
+
+}  // namespace twinmem::detail
