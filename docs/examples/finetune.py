@@ -10,6 +10,7 @@ import argparse
 import codecs
 import gc
 import hashlib
+import importlib.util
 import os
 import sys
 import time
@@ -32,7 +33,7 @@ def llama(hidden: int, mlp: int, layers: int, heads: int, vocabulary: int) -> di
         "num_attention_heads": heads,
         "num_key_value_heads": min(heads, 8),
         "vocab_size": vocabulary,
-        "max_position_embeddings": 32768,
+        "max_position_embeddings": 131072,
     }
 
 
@@ -71,6 +72,7 @@ def parse_options() -> argparse.Namespace:
         help="default: bfloat16 with twinmem's AdamW on a GPU, else float32",
     )
     add("--checkpointing", action="store_true", help="recompute activations in backward")
+    add("--no-liger", dest="liger", action="store_false", help="leave Liger's kernels unused")
     add("--device", default="auto", help="cuda, cuda:N or emulated (default: a GPU if present)")
     add("--memory-limit", help="for all device memory, such as 22GiB or 90%%")
     add("--model-data-limit", help="for weights, gradients and optimizer state on the device")
@@ -121,6 +123,12 @@ def load_model(options: argparse.Namespace) -> Any:
     positions = getattr(model.config, "max_position_embeddings", options.length)
     if options.length > positions:
         raise ValueError(f"{options.model} reads {positions} tokens; --length is {options.length}")
+    if options.liger and options.on_gpu and importlib.util.find_spec("liger_kernel"):
+        from transformers.integrations.liger import apply_liger_kernel
+
+        # Its fused loss never makes the whole logits, which at long context would not fit.
+        apply_liger_kernel(model, {})
+        print("Using Liger's kernels.")
     if options.checkpointing:
         # The name changed within transformers 5.
         renamed = hasattr(model, "activation_checkpointing_enable")
@@ -185,7 +193,7 @@ def summarise(runtime: twinmem.Runtime, losses: list[float]) -> None:
     print(f"Loss:               {losses[0]:.3f} at first, {losses[-1]:.3f} at last")
     print(f"Peak on the device: {size(totals.peak_model_bytes)} of model data, ", end="")
     print(f"{size(totals.peak_device_bytes)} in all")
-    print(f"Peak on the host:   {size(totals.peak_host_bytes)} of model data")
+    print(f"Peak on the host:   {size(totals.peak_host_bytes)} of model data and activations")
     print(f"The last step:      {size(last.h2d_bytes)} to the device, {size(last.d2h_bytes)} back")
 
 
@@ -195,9 +203,10 @@ def main(options: argparse.Namespace) -> int:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     device = twinmem.Device(options.device)
+    options.on_gpu = device.torch_device.type == "cuda"
     if options.dtype is None:
         # twinmem's AdamW keeps the precision that bf16 weights lack.
-        fast = options.optimizer == "twinmem" and device.torch_device.type == "cuda"
+        fast = options.optimizer == "twinmem" and options.on_gpu
         options.dtype = "bfloat16" if fast else "float32"
     tokens = load_tokens(options)
     model = load_model(options)

@@ -51,3 +51,13 @@ def build_dir():
     if newest is None:
         pytest.skip("needs the build folder that `make test` makes")
     return newest.parent
+
+
+@pytest.fixture
+def fresh_accelerate():
+    """Accelerate keeps the settings of its first use for the whole process."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()

@@ -92,7 +92,8 @@ def assert_like_plain(device, run, limit="half", build=mlp, optimizer=adamw, **o
     `adamw` or `sgd`. A number is that many bytes. Under these, running out of memory fails the
     test. "least" is the lowest limit that works: it is found by doing what each refusal says, and
     must stay within `largest_op_bytes`. With "activations", a policy evicts all model data and
-    activations that are not in use, and each result is kept that can be. Returns the closed runtime.
+    activations that are not in use, and each result is kept that can be. Returns the closed
+    runtime.
     """
     stress = limit == "activations"
     if stress:

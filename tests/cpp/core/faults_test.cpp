@@ -2,6 +2,7 @@
 #include <functional>
 #include <utility>
 
+#include <twinmem/runtime/detail/model/runtime_core.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 
 #include "network.h"
@@ -44,6 +45,17 @@ struct Scripted final : PlacementPolicy {
   }
 
   Prefetch next;
+};
+
+/// Leaves nothing on the device but what is in use.
+struct EvictAll final : PlacementPolicy {
+  std::vector<TensorId> evict(const EvictionRequest& request) override {
+    return request.candidates.take(kNever);
+  }
+  std::int64_t budget_bytes(const PlacementContext& context) override {
+    return context.model_bytes - context.held_bytes + context.demand_bytes;
+  }
+  [[nodiscard]] bool places_activations() const override { return true; }
 };
 
 }  // namespace
@@ -95,7 +107,8 @@ TEST_CASE("training goes on to the same bits after a refused allocation, pinning
   constexpr int kSteps = 3;
   const Fault fault = GENERATE(Fault::Allocate, Fault::Pin, Fault::Copy);
   const bool lasting = GENERATE(false, true);
-  CAPTURE(fault, lasting);
+  const bool evicts_activations = GENERATE(false, true);
+  CAPTURE(fault, lasting, evicts_activations);
   Network plain(kLayers, c10::kCPU);
   plain.train("emulated", kSteps);
 
@@ -115,15 +128,19 @@ TEST_CASE("training goes on to the same bits after a refused allocation, pinning
     std::optional<Runtime> runtime;
     emulated(device).inject_fault(fault, nth, lasting);
     with_retry([&] {
-      runtime.emplace(network.model, ManageOptions{.device = device,
-                                                   .model_data_limit = 4 * Network::kMatrixBytes,
-                                                   .host_limit = kMiB});
+      ManageOptions options{
+          .device = device, .model_data_limit = 4 * Network::kMatrixBytes, .host_limit = kMiB};
+      if (evicts_activations) options.policy = std::make_shared<EvictAll>();
+      runtime.emplace(network.model, options);
     });
+    if (evicts_activations) runtime->core().stress_activations();
     for (int step = 0; step < kSteps; ++step) {
-      with_retry([&] { network.backward(device); });
+      with_retry([&] { network.backward(device, &*runtime); });
       with_retry([&] { runtime->step(network); });
       REQUIRE(runtime->model_bytes(Place::Device) <= device.allocated_bytes());
     }
+    const auto kind = static_cast<std::size_t>(TensorKind::Activation);
+    REQUIRE((runtime->totals().h2d_bytes_by_kind.at(kind) > 0) == evicts_activations);
     with_retry([&] { runtime->close(); });
     came = mend(device) || came;
     REQUIRE(network.same_as(plain));

@@ -41,10 +41,12 @@ class Network {
     return tensors;
   }
 
-  void backward(const Device& device) {
+  /// With a runtime, that places the activations.
+  void backward(const Device& device, Runtime* runtime = nullptr) {
     for (const NamedTensor& weight : model.weights) weight.tensor.mutable_grad().reset();
     const auto scope = device.scope();
-    at::Tensor x = pattern(4, steps_).to(device.torch_device());
+    const auto placing = runtime != nullptr ? runtime->place_activations() : nullptr;
+    at::Tensor x = pattern(rows, steps_).to(device.torch_device());
     for (std::size_t i = 0; i < model.weights.size(); i += 2) {
       x = x.matmul(model.weights[i].tensor.t()).add(model.weights[i + 1].tensor).tanh();
     }
@@ -67,7 +69,7 @@ class Network {
 
   void train(const Device& device, int steps, Runtime* runtime = nullptr) {
     for (int i = 0; i < steps; ++i) {
-      backward(device);
+      backward(device, runtime);
       runtime != nullptr ? runtime->step(*this) : step();
     }
   }
@@ -89,6 +91,7 @@ class Network {
   }
 
   ModelTensors model;
+  std::int64_t rows = 4;
 
  private:
   static at::Tensor pattern(std::int64_t rows, int seed) {

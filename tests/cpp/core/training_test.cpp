@@ -144,6 +144,33 @@ TEST_CASE("the statistics add up over directions, kinds and iterations") {
   CHECK(training.runtime.totals().move_volume == volume);
 }
 
+TEST_CASE("a loop whose activations do not fit trains inside place_activations") {
+  constexpr std::int64_t kRows = 1024;
+  constexpr std::int64_t kLimitBytes = 9 * kRows * Network::kWidth * 4;
+  const Device device("emulated");
+  device.inject_delays(1e-4, 1);
+  Network network(kLayers, c10::kCPU);
+  Network plain(kLayers, c10::kCPU);
+  network.rows = plain.rows = kRows;
+  {
+    Runtime resident(
+        network.model,
+        {.device = device, .memory_limit = kLimitBytes, .activations = ActivationMode::Resident});
+    CHECK_FAILS(network.backward(device, &resident), std::exception, "is activations");
+  }
+  Runtime runtime(network.model, {.device = device, .memory_limit = kLimitBytes});
+  CHECK_FAILS(network.backward(device), std::exception, "is activations");
+  network.train(device, 4, &runtime);
+  const IterationStats stats = *runtime.last_iteration();
+  CHECK(stats.steady);
+  CHECK(stats.peak_activation_bytes > kLimitBytes);
+  CHECK(stats.h2d_bytes_by_kind.at(static_cast<std::size_t>(TensorKind::Activation)) > 0);
+  CHECK(runtime.totals().peak_device_bytes <= kLimitBytes);
+  runtime.close();
+  plain.train(device, 4);
+  CHECK(network.same_as(plain));
+}
+
 TEST_CASE("close gives back plain tensors and all device memory") {
   const Device device("emulated", {.capacity = "1GiB"});
   Network network(kLayers, c10::kCPU);

@@ -36,7 +36,7 @@ struct ScratchFile {
 
 }  // namespace
 
-TEST_CASE("a trace of version 1 is read, and written again byte for byte") {
+TEST_CASE("a trace of version 1 is read") {
   const Trace trace = load_trace(kSample);
   CHECK(trace.tensors.size() == 6);
   CHECK(trace.tensors[3] == TracedTensor{"größe.weight.grad", TensorKind::Gradient, 1000});
@@ -50,7 +50,18 @@ TEST_CASE("a trace of version 1 is read, and written again byte for byte") {
   CHECK(trace.d2h_bytes_per_second == 1000);
   CHECK(trace.fixed_bytes == 64);
   CHECK(trace.limits == TracedLimits{16000, 8000, 3064, 80});
-  CHECK(trace_to_json(trace) == sample());
+  CHECK_FALSE(trace.recomputes);
+  std::string upgraded = sample_with("\"version\": 1", "\"version\": 2");
+  CHECK(trace_to_json(trace) == upgraded.insert(upgraded.find("\"limits"), "\"recomputes\": 0,\n"));
+}
+
+TEST_CASE("a trace of version 2 is read, and written again byte for byte") {
+  const char* path = TWINMEM_TEST_DATA "/trace-v2.json";
+  const Trace trace = load_trace(path);
+  CHECK(trace.recomputes);
+  CHECK(trace.tensors[1] == TracedTensor{"activation 0 of block", TensorKind::Activation, 2000});
+  CHECK(trace.tensors[2].saves_seconds == 0.25);
+  CHECK(trace_to_json(trace) == detail::read_file(path, kMostTraceBytes));
 }
 
 TEST_CASE("any trace comes back from its file as it was") {
@@ -121,8 +132,8 @@ TEST_CASE("a malformed trace is refused with the place and the cause") {
 }
 
 TEST_CASE("a newer trace is refused as newer, whatever else has changed") {
-  CHECK_FAILS(trace_from_json(R"({"uses": {"a": 1}, "format": "twinmem-trace", "version": 2})"),
-              InvalidArgumentError, "version 2, and this twinmem reads up to version 1");
+  CHECK_FAILS(trace_from_json(R"({"uses": {"a": 1}, "format": "twinmem-trace", "version": 3})"),
+              InvalidArgumentError, "version 3, and this twinmem reads up to version 2");
 }
 
 TEST_CASE("what is no trace is refused with the file's name") {

@@ -7,14 +7,7 @@ import twinmem
 from support import ON_GPU, assert_same_bits, llama, llama_loss, snapshot, weight_bytes
 from twins import adamw, deferred_adamw
 
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate():
-    from accelerate.state import AcceleratorState, GradientState
-
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
 def small_llama():

@@ -26,6 +26,7 @@ from support import (
     weight_bytes,
 )
 from twinmem import Order, TensorState, policies
+from twins import stressed
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "docs" / "examples"
@@ -418,6 +419,21 @@ def test_a_registered_name_stands_for_a_policy(device):
 def test_bad_arguments(call, message):
     with pytest.raises(twinmem.InvalidArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_plugin_sees_activations_only_if_it_asks(device, plugin, tmp_path, asks):
+    if asks:
+        source = tmp_path / "asks.c"
+        source.write_text(
+            (EXAMPLES / "look_ahead.c").read_text()
+            + "bool twinmem_plugin_places_activations(void) { return true; }"
+        )
+        plugin = compile_plugin(source, tmp_path / "asks.so")
+    model = mlp(4)
+    with stressed(twinmem.manage(model, device=device, policy=plugin)) as rt:
+        mlp_loss(model).backward()
+        assert (rt.totals.peak_activation_bytes > 0) == asks
 
 
 def test_a_plugin_is_found_by_any_form_of_its_path(plugin, monkeypatch):

@@ -88,7 +88,7 @@ def test_a_saved_trace_holds_what_the_run_measured(device, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["trace.json"]
 
     saved = json.loads((tmp_path / "trace.json").read_text())
-    assert (saved["format"], saved["version"]) == ("twinmem-trace", 1)
+    assert (saved["format"], saved["version"]) == ("twinmem-trace", 2)
     assert saved["limits"]["model_data_limit_bytes"] == int(1.5 * weight_bytes(model))
     assert min(saved["h2d_bytes_per_second"], saved["d2h_bytes_per_second"]) > 0
     names = [tensor["name"] for tensor in saved["tensors"]]

@@ -47,7 +47,7 @@ def feed(model, optimizer, sizes):
 
 
 @contextlib.contextmanager
-def capped(device, spare_bytes, policy="auto", make_optimizer=adamw):
+def capped(device, spare_bytes, policy="auto", make_optimizer=adamw, **options):
     """A wide model under a memory limit, beside what the process holds anyway."""
     gc.collect()
     if ON_GPU:
@@ -55,7 +55,9 @@ def capped(device, spare_bytes, policy="auto", make_optimizer=adamw):
     held = torch.cuda.memory_reserved() if ON_GPU else device.allocated_bytes
     model = wide_mlp()
     optimizer = make_optimizer(model)
-    with twinmem.manage(model, optimizer, device, held + spare_bytes, policy=policy) as rt:
+    with twinmem.manage(
+        model, optimizer, device, held + spare_bytes, policy=policy, **options
+    ) as rt:
         torch.manual_seed(1)
         yield model, optimizer, rt
         assert rt.totals.peak_device_bytes <= held + spare_bytes
@@ -101,7 +103,10 @@ def test_a_large_unrelated_tensor_pushes_model_data_out(device):
 
 @with_either_optimizer
 @pytest.mark.parametrize("good_steps", [0, 3])
-def test_a_smaller_batch_works_after_running_out_of_memory(device, good_steps, make_optimizer):
+@pytest.mark.parametrize(("activations", "too_many"), [("resident", 2), ("auto", 6)])
+def test_a_smaller_batch_works_after_running_out_of_memory(
+    device, good_steps, make_optimizer, activations, too_many
+):
     def run(model, optimizer, too_many_rows):
         feed(model, optimizer, [2] * good_steps)
         for rows in too_many_rows:
@@ -110,12 +115,10 @@ def test_a_smaller_batch_works_after_running_out_of_memory(device, good_steps, m
         feed(model, optimizer, [4] * 4)
 
     expected = plain_outcome(lambda m, o, _: run(m, o, []), wide_mlp, make_optimizer)
-    with capped(device, 2 * weight_bytes(wide_mlp()), "auto", make_optimizer) as (
-        model,
-        optimizer,
-        rt,
-    ):
-        run(model, optimizer, [8 * WIDE, 2 * WIDE])
+    spare = 2 * weight_bytes(wide_mlp())
+    with capped(device, spare, "auto", make_optimizer, activations=activations) as opened:
+        model, optimizer, rt = opened
+        run(model, optimizer, [8 * WIDE, too_many * WIDE])
         assert rt.last_iteration.steady
         assert_same_bits(snapshot(model, optimizer), expected)
 

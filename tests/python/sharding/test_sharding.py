@@ -14,6 +14,7 @@ import twinmem
 from ranks import on_ranks
 from sharded_twins import Twins, adamw, assert_close, loss_of, net, sgd, tight_limit, tokens
 from support import DEVICE, TORCH_DEVICE, assert_same_bits, weight_bytes
+from twins import EvictAll, stressed
 
 OPTIMIZERS = {
     "sgd": sgd,
@@ -399,3 +400,31 @@ def refuses(group):
 
 def test_what_cannot_be_sharded_is_refused_and_the_model_is_kept():
     on_ranks(2, refuses)
+
+
+def with_activations_placed(group, checkpointing):
+    results = []
+    for stress in (False, True):
+        # The ranks differ in what they evict and keep, and so in when they cast a weight again.
+        options = {"policy": EvictAll()} if stress else {"activations": "resident"}
+        twins = Twins(group, lambda: net(checkpointing=checkpointing), limit=None, **options)
+        if stress and group.rank() == 0:
+            stressed(twins.rt)
+        for step in range(4):
+            with torch.autocast(TORCH_DEVICE.type, torch.bfloat16, enabled=step % 2 == 1):
+                loss = loss_of(twins.model, step, twins.rank)
+            loss.backward()
+            twins.optimizer.step()
+            twins.optimizer.zero_grad()
+        results.append(twins.rt.whole_state_dict(None))
+        totals = twins.rt.totals
+        twins.rt.close(gather=False)
+    assert_same_bits(*results)
+    if group.rank() == 0:
+        assert totals.h2d_bytes_by_kind["activation"] > 0
+        assert (totals.kept_bytes > 0) == (checkpointing is not None)
+
+
+@pytest.mark.parametrize("checkpointing", [None, "reentrant", "not reentrant"])
+def test_placing_activations_changes_no_bit(checkpointing):
+    on_ranks(2, with_activations_placed, checkpointing)

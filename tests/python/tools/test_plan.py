@@ -209,3 +209,39 @@ def test_exit_codes_and_messages(run, tmp_path, config, options, code, words):
 @pytest.mark.download
 def test_a_name_on_the_hub():
     assert twinmem.plan("distilbert/distilgpt2", "4GiB", 1024).parameters == 81_912_576
+
+
+class TestActivations:
+    WIDE = SMALL | {"vocab_size": 64_000, "num_hidden_layers": 2}
+
+    def test_the_longest_sequence_is_where_the_answer_turns(self, small):
+        def fits(length, **limits):
+            return twinmem.plan(small, "2GiB", length, sequence=length, cpu_share=0, **limits).fits
+
+        longest = twinmem.plan(small, "2GiB", 2048, cpu_share=0).longest_sequence
+        assert fits(longest)
+        assert not fits(longest + 2048)
+        within = twinmem.plan(small, "2GiB", 2048, host_limit="768MiB").longest_sequence
+        assert 0 < within < longest
+        assert fits(within - 1024, host_limit="768MiB")
+        assert not fits(longest, host_limit="768MiB")
+
+    def test_logits_that_do_not_fit_are_named_and_a_fused_loss_helps(self, run, tmp_path):
+        (tmp_path / "config.json").write_text(json.dumps(self.WIDE))
+        options = [tmp_path, "--memory-limit", "2GiB", "--tokens", "8k", "--cpu-share", "0"]
+        code, out, _ = run(*options)
+        assert code == 3
+        assert "logits alone take 1.95 GiB" in out
+        assert "--fused-loss" in out
+        code, out, _ = run(*options, "--fused-loss")
+        assert code == 0
+        assert "logits" not in out
+
+    def test_they_are_offloaded_or_kept_and_the_report_says_which_is_faster(self, small):
+        roomy = twinmem.plan(small, "8GiB", 8192, sequence=8192)
+        assert roomy.kept_bytes > 0 == roomy.offloaded_bytes
+        assert "It also keeps" in str(twinmem.report(roomy.trace))
+        tight = twinmem.plan(small, "1GiB", 8192, checkpointing=False, cpu_share=0)
+        assert tight.fits
+        assert tight.offloaded_bytes > tight.non_model_bytes - GIB > 0 == tight.kept_bytes
+        assert twinmem.report(tight.trace).advice.startswith("Turn on activation checkpointing: ")

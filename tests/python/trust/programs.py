@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import twinmem
 from support import DEVICE, ON_GPU, TORCH_DEVICE, snapshot
+from twins import EvictAll, stressed
 
 WIDTH, ROWS = 32, 4
 OPTIMIZERS = {
@@ -70,7 +71,8 @@ class Net(nn.Module):
             x.register_hook(lambda _: raise_planned())
         for index, block in enumerate(self.blocks):
             if index != skipped:
-                x = checkpoint(block, x, use_reentrant=False) if block.kind == "redo" else block(x)
+                reentrant = {"redo": False, "reenter": True}.get(block.kind)
+                x = block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant)
         if fail == "forward":
             raise_planned()
         return x.float().square().mean()
@@ -90,6 +92,9 @@ class Program:
     policy: str
     cpu_share: float
     actions: list
+    #: Whether each activation is placed and each result kept, as in a large model.
+    stress: bool = False
+    autocast: bool = False
 
 
 index = st.integers(0, 20)
@@ -112,20 +117,25 @@ ACTIONS = {
     "fail": st.fixed_dictionaries({"where": st.sampled_from(["forward", "backward"])}),
     "run_out": st.fixed_dictionaries({"free": st.integers(0, 8)}),
     "go_back": st.fixed_dictionaries({"how": st.sampled_from(["files", "dicts", "state first"])}),
+    "interrupt": st.fixed_dictionaries(
+        {"by": st.sampled_from(["evaluate", "forward", "suspend", "crowd", "write", "backward"])}
+    ),
     "suspend": st.just({}),
     "reopen": st.just({}),
 }
 action = st.one_of([st.tuples(st.just(name), options) for name, options in ACTIONS.items()])
-kinds = ["plain", "bare", "wide", "norm", "batch_norm", "tied", "frozen", "redo"]
+kinds = ["plain", "bare", "wide", "norm", "batch_norm", "tied", "frozen", "redo", "reenter"]
 programs = st.builds(
     Program,
     blocks=st.lists(st.sampled_from(kinds), min_size=1, max_size=5),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     optimizer=st.sampled_from(["twinmem", *OPTIMIZERS]),
     limit=st.sampled_from([6, 7.5, 12, 100]),
-    policy=st.sampled_from(["auto", "lru", "cpu", "gemini"]),
+    policy=st.sampled_from(["auto", "lru", "cpu", "gemini", "evict all"]),
     cpu_share=st.sampled_from([0, 0.5, 1]),
     actions=st.lists(st.tuples(st.just("train"), train) | action, min_size=3, max_size=10),
+    stress=st.booleans(),
+    autocast=st.sampled_from([False, False, True]),
 )
 
 
@@ -152,10 +162,13 @@ class Run:
             # A second thread's forward pins a block beside those of the training thread.
             threads = any(options.get("beside") for _, options in self.program.actions)
             limit = int((self.program.limit + 3 * threads) * self.largest)
-            limits = {"model_data_limit": limit, "policy": self.program.policy}
+            policy = EvictAll() if self.program.policy == "evict all" else self.program.policy
+            limits = {"model_data_limit": limit, "policy": policy}
         # Outside a runtime, twinmem's AdamW cannot see which elements a write has changed.
         if self.limited or self.deferred:
             self.rt = twinmem.manage(self.model, self.optimizer, self.device, **limits)
+        if self.limited and self.program.stress:
+            stressed(self.rt)
 
     def play(self):
         try:
@@ -170,10 +183,14 @@ class Run:
     def batch(self):
         return torch.randn(ROWS, WIDTH).to(TORCH_DEVICE, self.program.dtype)
 
+    def forward(self, *arguments):
+        with torch.autocast(TORCH_DEVICE.type, torch.bfloat16, self.program.autocast):
+            return self.model(self.batch(), *arguments)
+
     def do_train(self, passes=1, skipped=None, clear="to None", extra=None, beside=None):
         with self.thread(beside if self.limited else None):
             for _ in range(passes):
-                loss = self.model(self.batch(), skipped)
+                loss = self.forward(skipped)
                 if extra == "compiled penalty":
                     loss = loss + penalty(self.model.stem.weight)
                 loss.backward()
@@ -292,6 +309,24 @@ class Run:
         for each, state in reversed(saved) if how == "state first" and self.limited else saved:
             each.load_state_dict(state)
         torch.set_rng_state(random)
+
+    def do_interrupt(self, by):
+        """Something else happens between a forward and its backward."""
+        loss = self.forward()
+        if by == "forward":
+            loss = loss + self.forward()
+        elif by == "crowd":
+            with self.crowded(8):
+                pass
+        elif by == "write":
+            self.do_write(-2, "data")
+        elif by == "backward":
+            loss.backward(retain_graph=True)
+        else:
+            getattr(self, f"do_{by}")()
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def do_suspend(self):
         if self.rt:

@@ -196,11 +196,13 @@ def test_an_unknown_step_is_repeated_only_if_it_had_changed_nothing(device, at):
 
 
 @pytest.mark.emulated
-def test_a_smaller_batch_is_advised_where_activations_fill_the_device():
+@pytest.mark.parametrize(("activations", "rows"), [("resident", 512), ("auto", 2048)])
+def test_a_smaller_batch_is_advised_where_activations_fill_the_device(activations, rows):
     model = mlp()
-    with twinmem.manage(model, device=twinmem.Device("emulated", capacity="1MiB")):
-        with pytest.raises(torch.OutOfMemoryError, match=r"KiB is activations.*smaller batch"):
-            mlp_loss(model, rows=512)
+    device = twinmem.Device("emulated", capacity="1MiB")
+    with twinmem.manage(model, device=device, activations=activations):
+        with pytest.raises(torch.OutOfMemoryError, match=r"iB is activations.*smaller batch"):
+            mlp_loss(model, rows=rows)
         mlp_loss(model, rows=8).backward()
 
 

@@ -14,6 +14,7 @@ KINDS = {
     "gradient": "Gradients",
     "optimizer_state": "Optimizer state",
     "other": "Other",
+    "activation": "Activations",
 }
 COMPUTE = "compute"
 TO_DEVICE = "the link to the device"
@@ -49,12 +50,12 @@ def bottleneck(result: ReplayResult) -> str:
 
 
 def homes(trace: Trace, timeline: Timeline) -> dict[str, dict[str, int]]:
-    """By kind, the bytes that stay on the device, move each step, or stay on the host."""
+    """By kind, the model data that stays on the device, moves each step, or stays on the host."""
     moving = {span.id for span in timeline.fetches + timeline.write_backs}
     resident = {span.id for span in timeline.residency}
     table: dict[str, dict[str, int]] = {}
     for index, tensor in enumerate(trace.tensors):
-        if tensor.bytes:
+        if tensor.bytes and tensor.kind != "activation":
             row = table.setdefault(tensor.kind.value, {"device": 0, "moving": 0, "host": 0})
             row["moving" if index in moving else "device" if index in resident else "host"] += (
                 tensor.bytes
@@ -70,6 +71,46 @@ def homes_text(table: Mapping[str, Mapping[str, int]]) -> str:
     ]
     return "\n".join(
         f"{name:<16}" + "".join(f"{cell:>17}" for cell in cells) for name, *cells in rows
+    )
+
+
+def activation_figures(trace: Trace, result: ReplayResult) -> dict[str, float]:
+    """What a step does with its activations. All are zero if it places none."""
+    tensors = trace.tensors
+    made = [tensors[use.id] for use in trace.uses if use.access == "create"]
+    kept = [each for each in made if each.saves_seconds]
+    saved = [each for each in made if each.kind == "activation" and not each.saves_seconds]
+    return {
+        "saved_bytes": sum(each.bytes for each in saved),
+        "offloaded_bytes": result.d2h_bytes_by_kind["activation"],
+        "kept_bytes": sum(each.bytes for each in kept),
+        "kept_saves_seconds": sum(each.saves_seconds for each in kept),
+    }
+
+
+def activations_text(figures: Mapping[str, float]) -> str:
+    """Empty if the step places no activation."""
+    saved, offloaded, kept = (
+        format_bytes(int(figures[f"{name}_bytes"])) for name in ("saved", "offloaded", "kept")
+    )
+    text = f"A step saves {saved} of activations for backward."
+    if figures["kept_bytes"]:
+        seconds = format_seconds(figures["kept_saves_seconds"])
+        text += f" It also keeps {kept} of results, which spares {seconds} of recomputation."
+    text += f" Of all that, {offloaded} goes to the host and back."
+    return text if figures["saved_bytes"] or figures["kept_bytes"] else ""
+
+
+def _checkpointing_advice(trace: Trace, result: ReplayResult) -> str | None:
+    """Checkpointing adds one forward, which is about a third of the compute."""
+    moved = result.h2d_bytes_by_kind["activation"] + result.d2h_bytes_by_kind["activation"]
+    waits = result.stall_seconds * moved / max(result.move_volume, 1)
+    forward = (result.step_seconds - result.stall_seconds) / 3
+    if trace.recomputes or waits - forward <= NOTABLE * result.step_seconds:
+        return None
+    return (
+        f"Turn on activation checkpointing: compute waits about {format_seconds(waits)} for "
+        f"activations on the link, and computing them again would take {format_seconds(forward)}."
     )
 
 
@@ -107,6 +148,8 @@ def advise(
             f"Spend the room on a larger batch or model: with a {name} of {format_bytes(enough)}, "
             f"the predicted step is still within {NOTABLE:.0%}."
         )
+    if advice := _checkpointing_advice(trace, result):
+        return advice
     state = (
         result.h2d_bytes_by_kind["optimizer_state"] + result.d2h_bytes_by_kind["optimizer_state"]
     )
@@ -119,8 +162,8 @@ def advise(
     if name == "memory_limit" and 2 * max(trace.non_model_bytes) > size:
         return (
             f"Activations take {format_bytes(max(trace.non_model_bytes))} of the limit. "
-            "Turn on activation checkpointing, or use smaller batches and accumulate their "
-            "gradients."
+            + ("Use" if trace.recomputes else "Turn on activation checkpointing, or use")
+            + " smaller batches and accumulate their gradients."
         )
     if 0 < trace.h2d_bytes_per_second < _SLOW_LINK:
         return (

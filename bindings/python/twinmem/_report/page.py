@@ -9,19 +9,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from twinmem._core import Trace, format_bytes
-from twinmem._report.diagnosis import KINDS, format_seconds
+from twinmem._report.diagnosis import KINDS, activations_text, format_seconds
 from twinmem._traces import Span, Timeline
 
 # The plots share one time axis, this many units wide, with room for labels on its left.
 _WIDTH = 900
 _LEFT = 112
 _MOST_ROWS = 2000
-_LAYERS = {**KINDS, "rest": "Activations and other memory"}
+_LAYERS = {**KINDS, "rest": "Activations in use and other memory"}
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2026; --faint: #5c6570; --line: #d9dde2; --paper: #fff;
   --weight: #2b6cb0; --gradient: #e08a1e; --optimizer_state: #2f9470; --other: #8a63b8;
-  --rest: #b9c0c9; --stall: #d03b3b; --compute: #4a5361; }
+  --activation: #c9608f; --rest: #b9c0c9;
+  --stall: #d03b3b; --compute: #4a5361; }
 @media (prefers-color-scheme: dark) { :root { --ink: #e6e9ed; --faint: #9aa4b0; --line: #363c45;
   --paper: #16191e; --weight: #5596db; --rest: #59626e; --stall: #ef6464; --compute: #aab3bf; } }
 body { font: 15px/1.45 system-ui, sans-serif; color: var(--ink); background: var(--paper);
@@ -146,7 +147,7 @@ class _Plots:
             # During a stall the period's own peak is still to come.
             if seconds < periods[index].start_seconds:
                 rest = min(rest, periods[index - 1].non_model_bytes)
-            columns.append(level | {"rest": rest})
+            columns.append(level | {"rest": max(rest - level["activation"], 0)})
         return columns
 
     def memory(self, limits: Mapping[str, int]) -> str:
@@ -314,7 +315,8 @@ def render(
         "Device memory": plots.memory(limits),
         "Copies and stalls": plots.lanes(),
         "Where each tensor is": plots.tensors()
-        + _table(["", "On the device", "Moves each step", "On the host"], homes),
+        + _table(["", "On the device", "Moves each step", "On the host"], homes)
+        + f"<p>{activations_text(figures['activations'])}</p>",
         "Move volume per iteration": _volumes(figures, history),
         "Policies that keep the limit": _policies(figures),
     }

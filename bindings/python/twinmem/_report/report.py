@@ -13,7 +13,15 @@ from twinmem._core import Trace, format_bytes
 from twinmem._errors import Error, OutOfMemoryError
 from twinmem._placement import PolicyLike
 from twinmem._report import page
-from twinmem._report.diagnosis import advise, bottleneck, format_seconds, homes, homes_text
+from twinmem._report.diagnosis import (
+    activation_figures,
+    activations_text,
+    advise,
+    bottleneck,
+    format_seconds,
+    homes,
+    homes_text,
+)
 from twinmem._traces import (
     PathLike,
     ReplayResult,
@@ -110,6 +118,7 @@ class Report:
             **{name: getattr(self._result, name) for name in _FIGURES},
             "lower_bound_bytes": self._bound,
             "homes": homes(self._trace, self._timeline),
+            "activations": activation_figures(self._trace, self._result),
             "policies": {
                 policy: {name: getattr(result, name) for name in _FIGURES}
                 for policy, result in self._policies.items()
@@ -139,6 +148,8 @@ class Report:
                 f"Last iteration  {format_bytes(last['move_volume'])} moved and "
                 f"{format_seconds(last['stall_seconds'])} of stalls, as measured"
             )
+        if activations := activations_text(activation_figures(self._trace, result)):
+            lines.append(activations)
         if not self._trace.timed:
             lines.append("The trace has no compute times, so a step is its stalls alone.")
         return "\n".join([*lines, "", homes_text(homes(self._trace, self._timeline))])

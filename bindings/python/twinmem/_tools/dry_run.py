@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,10 +16,13 @@ import torch
 from torch import nn
 
 from twinmem._tensors import tensors_in
+from twinmem._tools.fused_kernels import Attention, FusedLoss
 from twinmem._torch.internals import TorchDispatchMode, storage_key
 
 _aten = torch.ops.aten
 _LAUNCH_SECONDS = 8e-6
+# A runtime leaves smaller activations on the device.
+_LEAST_PLACED_BYTES = 1 << 20
 # Fused attention reaches about this share of a matrix product's rate.
 _ATTENTION_SHARE = 0.55
 # A kernel that broadcasts, converts or strides reaches about this share of the memory's rate.
@@ -32,6 +36,7 @@ _NO_KERNEL = (
 )
 # These read only as much of their first argument as they give back.
 _LOOKUPS = (_aten.embedding, _aten.index, _aten.index_select, _aten.gather)
+_PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +45,39 @@ class Gpu:
     memory_bytes_per_second: float
 
 
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    name: str
+    bytes: int
+    #: For the result of a costly op, what computing it takes.
+    seconds: float = 0
+    flops: float = 0
+
+
 @dataclasses.dataclass
 class Stretch:
-    """The compute from a unit's first op, or from a gradient's arrival, to the next such event."""
+    """The compute from one event to the next: a unit's first op, a gradient's arrival, or one of
+    the last two fields."""
 
-    unit: list[str]
+    unit: list[str] = dataclasses.field(default_factory=list)
     gradient: str | None = None
     seconds: float = 0
     start_bytes: int = 0
     peak_bytes: int = 0
+    #: The forward is done with a saved tensor, or has made a result that could be kept.
+    leaves: Activation | None = None
+    #: Backward uses that tensor, or is about to compute that result again.
+    returns: Activation | None = None
+
+
+class _Saved:
+    """A storage that autograd has saved. It does not keep it alive, so its end shows when a runtime
+    could take it."""
+
+    def __init__(self, activation: Activation, storage: torch.UntypedStorage) -> None:
+        self.activation = activation
+        self.storage = weakref.ref(storage)
+        self.restored: torch.UntypedStorage | None = None
 
 
 def _distinct_bytes(tensor: torch.Tensor) -> int:
@@ -79,11 +108,11 @@ def _units(model: nn.Module) -> Iterator[list[str]]:
 
 
 class DryRun(TorchDispatchMode):
-    """While it is entered, what `model` does is appended to `stretches`."""
+    """What `model` does in `train` is appended to `stretches`."""
 
     def __init__(self, model: nn.Module, gpu: Gpu) -> None:
         super().__init__()
-        self.stretches = [Stretch([])]
+        self.stretches = [Stretch()]
         self._gpu = gpu
         self._unit: list[str] = []
         weights = dict(model.named_parameters())
@@ -94,9 +123,33 @@ class DryRun(TorchDispatchMode):
         self._live: dict[int, weakref.finalize[Any, Any]] = {}
         self._live_bytes = 0
         self._known: dict[object, tuple[Any, Any, torch.dtype, float]] = {}
-        for name, weight in weights.items():
-            if weight.requires_grad:
-                weight.register_post_accumulate_grad_hook(self._arrival_of(name))
+        self._saved: dict[int, weakref.ref[_Saved]] = {}
+        self._saved_count = 0
+        self._backward = False
+        #: The results of each unit's costly ops, which a recomputation takes from the front.
+        self._results: defaultdict[int, deque[Activation]] = defaultdict(deque)
+        self._hooks = [
+            weight.register_post_accumulate_grad_hook(self._arrival_of(name))
+            for name, weight in weights.items()
+            if weight.requires_grad
+        ]
+
+    def train(self, forward: Callable[[], torch.Tensor]) -> None:
+        """Runs `forward`, and then backward from the loss that it returns."""
+        with torch.enable_grad(), self:
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+                loss = forward()
+            self._backward = True
+            loss.backward()
+        for hook in self._hooks:
+            hook.remove()
+
+    def fused_loss(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """Stands in for a head and a loss that work on a few tokens at a time, as Liger's do."""
+        flops = 6 * hidden.numel() * weight.shape[0]
+        loss: torch.Tensor = FusedLoss.apply(hidden, weight)
+        self._spend(flops / self._gpu.flops_per_second)
+        return loss
 
     def attention(
         self,
@@ -110,11 +163,52 @@ class DryRun(TorchDispatchMode):
         pairs = query.shape[:3].numel() * key.shape[2] * (0.5 if causal else 1)
         flops = 2 * pairs * (query.shape[3] + value.shape[3])
         seconds = flops / (_ATTENTION_SHARE * self._gpu.flops_per_second)
-        output: torch.Tensor = _Attention.apply(query, key, value, bias, self.stretches, seconds)
+        self._before_costly_op()
+        output: torch.Tensor = Attention.apply(query, key, value, bias, self._spend, seconds)
+        self._after_costly_op("attention", output, seconds, flops)
         return output
 
-    def _begin(self, unit: list[str], gradient: str | None = None) -> None:
-        self.stretches.append(Stretch(unit, gradient, 0, self._live_bytes, self._live_bytes))
+    def _spend(self, seconds: float) -> None:
+        self.stretches[-1].seconds += seconds
+
+    def _before_costly_op(self) -> None:
+        # Backward's own ops run without gradients.
+        if self._backward and torch.is_grad_enabled() and self._results[id(self._unit)]:
+            self._begin(returns=self._results[id(self._unit)].popleft())
+
+    def _after_costly_op(self, op: str, result: torch.Tensor, seconds: float, flops: float) -> None:
+        if not self._backward:
+            made = Activation(f"kept {op} {len(self.stretches)}", result.nbytes, seconds, flops)
+            self._results[id(self._unit)].append(made)
+            self._begin(leaves=made)
+
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        key = storage_key(tensor)
+        storage = tensor.untyped_storage()
+        if key not in self._live or storage.nbytes() < _LEAST_PLACED_BYTES:
+            return tensor.detach()
+        saved = self._saved[key]() if key in self._saved else None
+        if saved is None:
+            self._saved_count += 1
+            saved = _Saved(Activation(f"activation {self._saved_count}", storage.nbytes()), storage)
+            self._saved[key] = weakref.ref(saved)
+        return saved, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def _unpack(self, packed: Any) -> torch.Tensor:
+        if isinstance(packed, torch.Tensor):
+            return packed
+        saved, dtype, offset, shape, stride = packed
+        if (storage := saved.storage()) is None:
+            self._begin(returns=saved.activation)
+            memory = torch.empty(saved.activation.bytes, dtype=torch.uint8, device="meta")
+            # From here on it stays for as long as autograd holds it.
+            storage = saved.restored = memory.untyped_storage()
+            saved.storage = weakref.ref(storage)
+        return torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, stride)
+
+    def _begin(self, **event: Any) -> None:
+        live = self._live_bytes
+        self.stretches.append(Stretch(start_bytes=live, peak_bytes=live, **event))
 
     def _arrival_of(self, name: str) -> Callable[[torch.Tensor], None]:
         def arrived(weight: torch.Tensor) -> None:
@@ -122,13 +216,15 @@ class DryRun(TorchDispatchMode):
             if weight.grad is not None and storage_key(weight.grad) in self._live:
                 self._live[storage_key(weight.grad)]()
             weight.grad = None
-            self._begin([], name)
+            self._begin(gradient=name)
 
         return arrived
 
     def _forget(self, key: int, size: int) -> None:
         del self._live[key]
         self._live_bytes -= size
+        if key in self._saved and (saved := self._saved.pop(key)()):
+            self._begin(leaves=saved.activation)
 
     def _count(self, tensor: torch.Tensor) -> None:
         storage, key = tensor.untyped_storage(), storage_key(tensor)
@@ -171,7 +267,7 @@ class DryRun(TorchDispatchMode):
         return result, seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view:
+        if func.is_view or func.overloadpacket is _aten.set_:
             return func(*args, **(kwargs or {}))
         if func is _aten._local_scalar_dense.default and args[0].is_meta:
             # A branch on a value takes the side of zero.
@@ -180,39 +276,17 @@ class DryRun(TorchDispatchMode):
             unit = self._unit_of.get(storage_key(tensor), self._unit)
             if unit is not self._unit:
                 self._unit = unit
-                self._begin(unit)
+                self._begin(unit=unit)
+        is_product = func.overloadpacket in _PRODUCTS
+        if is_product:
+            self._before_costly_op()
         result, seconds = self._run(func, args, kwargs or {})
         for tensor in tensors_in(result):
             self._count(tensor)
         stretch = self.stretches[-1]
         stretch.seconds += seconds
         stretch.peak_bytes = max(stretch.peak_bytes, self._live_bytes)
+        if is_product:
+            flops = 2 * result.numel() * args[-1].shape[-2]
+            self._after_costly_op(func.overloadpacket.__name__, result, seconds, flops)
         return result
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any,
-        query: Any,
-        key: Any,
-        value: Any,
-        bias: Any,
-        stretches: list[Stretch],
-        seconds: float,
-    ) -> Any:
-        batch, heads, length, _ = query.shape
-        output = query.new_empty(batch, length, heads, value.shape[3])
-        sums = query.new_empty(batch, heads, length, dtype=torch.float32)
-        context.save_for_backward(query, key, value, bias, output, sums)
-        context.cost = stretches, seconds
-        stretches[-1].seconds += seconds
-        return output
-
-    @staticmethod
-    def backward(context: Any, *_: Any) -> Any:
-        inputs = context.saved_tensors[:4]
-        stretches, seconds = context.cost
-        # Five products to the forward's two, at a lower rate.
-        stretches[-1].seconds += 3 * seconds
-        return *(None if each is None else torch.empty_like(each) for each in inputs), None, None

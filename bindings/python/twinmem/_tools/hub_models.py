@@ -15,6 +15,7 @@ from torch import nn
 
 from twinmem._errors import Error, InvalidArgumentError
 from twinmem._tools.dry_run import DryRun, Gpu, Stretch
+from twinmem._torch.patches import patch_method
 
 _MOST_CONFIG_BYTES = 16 << 20
 _MOST_MODULES = 100_000
@@ -138,21 +139,31 @@ def _model_class(config: Any) -> Any:
     )
 
 
-def dry_run(
-    config: Any, batch: int, length: int, checkpointing: bool, gpu: Gpu
-) -> tuple[nn.Module, list[Stretch]]:
-    """One training pass in bf16, on `batch` sequences of `length` tokens."""
+@contextlib.contextmanager
+def _without_weights(config: Any) -> Iterator[None]:
+    """Quiets transformers, and names the model in whatever fails."""
     transformers = _transformers()
-    auto = _model_class(config)
-
-    def attention(module: Any, query: Any, key: Any, value: Any, *_: Any, **more: Any) -> Any:
-        causal = getattr(module, "is_causal", True)
-        return run.attention(query, key, value, more.get("position_bias"), causal), None
-
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
-    transformers.AttentionInterface.register(_ATTENTION, attention)
     try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(
+            f"this {config.model_type} model cannot run without its weights "
+            f"({_first_line(error)}). "
+            "Save a trace of a short run, and use `twinmem report` on that"
+        ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def build_model(config: Any, checkpointing: bool) -> Any:
+    """The model in bf16 on the meta device, ready for `dry_run`."""
+    auto = _model_class(config)
+    _transformers().AttentionInterface.register(_ATTENTION, None)
+    with _without_weights(config):
         with torch.device("meta"), _few_modules():
             model = auto.from_config(config, dtype=torch.bfloat16).train()
         model.set_attn_implementation(_ATTENTION)
@@ -169,20 +180,31 @@ def dry_run(
             enable({"use_reentrant": False, "preserve_rng_state": False})
         for each in (model.config, model.config.get_text_config()):
             each.use_cache = False
-        run = DryRun(model, gpu)
-        with torch.enable_grad(), run:
-            tokens = torch.empty(batch, length, dtype=torch.long, device="meta")
-            model(input_ids=tokens, labels=tokens).loss.backward()
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(
-            f"this {config.model_type} model cannot run without its weights "
-            f"({_first_line(error)}). "
-            "Save a trace of a short run, and use `twinmem report` on that"
-        ) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+    return model
+
+
+def dry_run(model: Any, batch: int, length: int, fused_loss: bool, gpu: Gpu) -> list[Stretch]:
+    """One training pass, on `batch` sequences of `length` tokens."""
+    run, head = DryRun(model, gpu), model.get_output_embeddings()
+
+    def attention(module: Any, query: Any, key: Any, value: Any, *_: Any, **more: Any) -> Any:
+        causal = getattr(module, "is_causal", True)
+        return run.attention(query, key, value, more.get("position_bias"), causal), None
+
+    def forward() -> Any:
+        tokens = torch.empty(batch, length, dtype=torch.long, device="meta")
+        if not fused_loss:
+            return model(input_ids=tokens, labels=tokens).loss
+        decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+        return model(input_ids=tokens, **decoder).logits.sum()
+
+    with contextlib.ExitStack() as stack, _without_weights(model.config):
+        register = _transformers().AttentionInterface.register
+        register(_ATTENTION, attention)
         # The registry outlives the call, and must not keep the model.
-        transformers.AttentionInterface.register(_ATTENTION, None)
-    return model, run.stretches
+        stack.callback(register, _ATTENTION, None)
+        if fused_loss:
+            fused = patch_method(head, "forward", lambda _, x: run.fused_loss(x, head.weight))
+            stack.callback(fused.remove)
+        run.train(forward)
+    return run.stretches

@@ -14,8 +14,16 @@ from twinmem._errors import InvalidArgumentError
 from twinmem._report.diagnosis import format_seconds, homes_text
 from twinmem._tools.default_rule import default_rule
 from twinmem._tools.dry_run import Gpu
-from twinmem._tools.hub_models import check_fields, dry_run, load_config
-from twinmem._tools.planned_step import Workload, least_limit, predict, tune
+from twinmem._tools.hub_models import build_model, check_fields, dry_run, load_config
+from twinmem._tools.longest_sequence import longest_sequence
+from twinmem._tools.planned_step import (
+    Workload,
+    least_limit,
+    needs,
+    predict,
+    tune,
+    with_kept_results,
+)
 from twinmem._traces import Size
 
 __all__ = ["Plan", "plan"]
@@ -49,6 +57,14 @@ class Plan:
     step_seconds: float | None = None
     bottleneck: str | None = None
     trace: Trace | None = dataclasses.field(default=None, repr=False, compare=False)
+    fused_loss: bool = False
+    #: The longest that one sequence, as the only one of its micro-batch, can be within the limits.
+    longest_sequence: int = 0
+    #: The fp32 logits of one micro-batch, or zero with a fused loss.
+    logits_bytes: int = 0
+    #: The activations that go to the host in a step, and the results that are kept in one.
+    offloaded_bytes: int | None = None
+    kept_bytes: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "trace"}
@@ -62,6 +78,13 @@ class Plan:
                 f"It does not fit in {format_bytes(self.memory_limit)}. Use fewer tokens a batch, "
                 "or raise the limit."
             )
+            # The loss holds the logits in fp32, and then as much again for their gradient.
+            if 4 * self.logits_bytes > self.least_device_bytes:
+                verdict += (
+                    f" The logits alone take {format_bytes(self.logits_bytes)}, and the loss needs "
+                    "several copies. A fused loss, such as Liger's, avoids them: plan it with "
+                    "--fused-loss."
+                )
         elif not self.fits:
             verdict = f"It does not fit: the host limit is {format_bytes(self.host_limit or 0)}."
         else:
@@ -70,9 +93,10 @@ class Plan:
             f"{self.model}: {self.parameters:,} parameters, {step}",
             verdict,
             "",
-            f"Least device memory  {format_bytes(self.least_device_bytes)} (activations take up "
-            f"to {format_bytes(self.non_model_bytes)})",
+            f"Least device memory  {format_bytes(self.least_device_bytes)}",
             f"Least host memory    {format_bytes(self.least_host_bytes)}",
+            f"Activations          {format_bytes(self.non_model_bytes)} at their peak",
+            f"Longest sequence     about {self.longest_sequence:,} tokens",
         ]
         if self.step_seconds is not None and self.homes is not None:
             stall, rate = (
@@ -83,6 +107,8 @@ class Plan:
                 f"Peak device memory   {format_bytes(self.peak_device_bytes or 0)}",
                 f"Moved each step      {format_bytes(self.h2d_bytes or 0)} to the device, "
                 f"{format_bytes(self.d2h_bytes or 0)} to the host",
+                f"Activations moved    {format_bytes(self.offloaded_bytes or 0)} each way",
+                f"Results kept         {format_bytes(self.kept_bytes or 0)}",
                 f"Step                 {format_seconds(self.step_seconds)} "
                 f"({format_seconds(self.step_seconds - stall)} of compute, "
                 f"{format_seconds(stall)} of stalls), {rate:,.0f} tokens/s",
@@ -125,6 +151,7 @@ def plan(
     sequence: int | None = None,
     micro_batches: int = 1,
     checkpointing: bool = True,
+    fused_loss: bool = False,
     host_limit: Size | None = None,
     cpu_share: float | Literal["auto"] = "auto",
     bytes_per_second: float = 45e9,
@@ -143,6 +170,7 @@ def plan(
         sequence: Its length. By default 2,048, or less if the model or `tokens` need that.
         micro_batches: Forward and backward passes in a step.
         checkpointing: Whether each block's activations are recomputed in backward.
+        fused_loss: Whether the loss is computed without the whole logits, as by Liger's kernels.
         host_limit: The host memory that there is.
         cpu_share: As in `twinmem.optim.AdamW`.
         bytes_per_second: The link's rate each way, with both busy.
@@ -182,7 +210,9 @@ def plan(
     check_fields(config.to_dict())
     sequence = _sequence_for(tokens, sequence, config)
     gpu = Gpu(tflops * 1e12, memory_bytes_per_second)
-    module, stretches = dry_run(config, tokens // sequence, sequence, checkpointing, gpu)
+    module = build_model(config, checkpointing)
+    stretches = dry_run(module, tokens // sequence, sequence, fused_loss, gpu)
+    vocabulary = getattr(config.get_text_config(), "vocab_size", 0)
     weights = {name: weight for name, weight in module.named_parameters() if weight.numel()}
     fixed_bytes = sum(buffer.nbytes for buffer in module.buffers())
 
@@ -198,11 +228,15 @@ def plan(
     )
     least = least_limit(work)
     # Where the device is too small, the host's need is given for the least device that would do.
-    without_cpu = step = predict(work, max(limit, least), 0 if cpu_share == "auto" else cpu_share)
+    share = 0 if cpu_share == "auto" else cpu_share
+    leanest = step = predict(work, max(limit, least), share)
+    keeping = with_kept_results(work, limit, host)
+    if limit >= least and keeping.kept:
+        step = predict(keeping, limit, share)
     if cpu_share == "auto" and limit >= least:
-        tuned = tune(work, limit, without_cpu)
+        tuned = tune(keeping, limit, step)
         # The optimizer keeps its updates on the device when the host has no room for them.
-        step = tuned if host is None or host >= tuned.host_bytes else without_cpu
+        step = tuned if host is None or host >= tuned.host_bytes else step
     return Plan(
         model=type(module).__name__,
         parameters=sum(weight.numel() for weight in weights.values()),
@@ -211,9 +245,12 @@ def plan(
         micro_batches=micro_batches,
         memory_limit=limit,
         host_limit=host,
-        fits=limit >= least and (host is None or host >= without_cpu.host_bytes),
+        fits=limit >= least and (host is None or host >= leanest.host_bytes),
         least_device_bytes=least,
-        least_host_bytes=without_cpu.host_bytes,
-        non_model_bytes=step.non_model_bytes,
+        least_host_bytes=leanest.host_bytes,
+        non_model_bytes=needs(work).non_model_bytes,
+        fused_loss=fused_loss,
+        longest_sequence=longest_sequence(module, work, tokens, fused_loss, limit, host),
+        logits_bytes=0 if fused_loss else 4 * tokens * vocabulary,
         **(step.figures if limit >= least else {}),
     )

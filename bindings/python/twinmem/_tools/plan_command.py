@@ -39,8 +39,9 @@ def add_command(subparsers: Any) -> None:
         "--no-checkpointing",
         dest="checkpointing",
         action="store_false",
-        help="keep all activations",
+        help="recompute no activations",
     )
+    add("--fused-loss", action="store_true", help="the logits are never made whole, as with Liger")
     add("--host-limit", type=options.size, metavar="L", help="the host memory that there is")
     add(
         "--link-rate",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import itertools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from twinmem import _core
 from twinmem._core import Trace, TraceBuilder
 from twinmem._report.diagnosis import COMPUTE, NOTABLE, TO_DEVICE, bottleneck, homes
-from twinmem._tools.dry_run import Gpu, Stretch
+from twinmem._tools.dry_run import Activation, Gpu, Stretch
 from twinmem._traces import replay
 
 # The workspaces of cuBLAS, for the launching thread and for autograd's.
@@ -30,6 +31,12 @@ class Workload:
     link_bytes_per_second: float
     cpu_elements_per_second: float
     rule: _core.UpdateRule
+    #: The results that are kept for the recomputation.
+    kept: frozenset[Activation] = frozenset()
+
+    def repeated(self) -> list[Activation]:
+        """The results that backward computes again."""
+        return [each.returns for each in self.stretches if each.returns and each.returns.seconds]
 
     def trained(self) -> list[str]:
         """The weights that get a gradient, in the order of their first use."""
@@ -42,7 +49,6 @@ class Workload:
 class Step:
     #: The fields of a `Plan` that describe the step.
     figures: dict[str, Any]
-    non_model_bytes: int
     host_bytes: int
     #: From the step's start until the last weight is updated.
     update_seconds: float
@@ -55,13 +61,19 @@ class _Iteration:
         self, work: Workload, passes: int, room_bytes: int, cpu_share: float, tuned: bool
     ) -> None:
         self.builder = TraceBuilder(work.link_bytes_per_second, work.fixed_bytes)
-        # For each period: the model data that exists, and the device memory that it must have.
+        self.builder.set_recomputes(bool(work.repeated()))
+        # For each period: the tensors that exist, the activations among them, all other memory, and
+        # the device memory that it must have.
         self.existing_bytes: list[int] = []
+        self.activation_bytes: list[int] = []
+        self.other_bytes: list[int] = []
         self.needed_bytes: list[int] = []
         # The first period after the last update.
         self.updated_at = 0
         self._work, self._room_bytes = work, room_bytes
         self._sizes: list[int] = []
+        self._activations: dict[Activation, int] = {}
+        self._placed_bytes = 0
         weights, trained = work.weights, work.trained()
         self._ids = {name: self._add(name, each.nbytes, "weight") for name, each in weights.items()}
         self._gradients = {
@@ -89,7 +101,9 @@ class _Iteration:
     ) -> None:
         other_bytes += _WORKSPACE_BYTES
         self.builder.add_period(**uses, seconds=seconds, non_model_bytes=other_bytes, hold=hold)
-        self.existing_bytes.append(self._total_bytes)
+        self.existing_bytes.append(self._total_bytes + self._placed_bytes)
+        self.activation_bytes.append(self._placed_bytes)
+        self.other_bytes.append(other_bytes)
         pinned_bytes = sum(self._sizes[each] for each in itertools.chain(pinned, *uses.values()))
         self.needed_bytes.append(other_bytes + self._work.fixed_bytes + pinned_bytes)
 
@@ -120,29 +134,100 @@ class _Iteration:
         self._total_bytes -= weight.nbytes
         self.updated_at = len(self.existing_bytes)
 
-    def _add_unit(self, stretch: Stretch, arrivals: list[Stretch], first: bool) -> None:
-        names = [name for name in stretch.unit if name in self._ids]
+    def _is_period(self, stretch: Stretch) -> bool:
+        if activation := stretch.leaves or stretch.returns:
+            return not activation.seconds or activation in self._work.kept
+        return stretch.gradient in self._gradients
+
+    def _add_unit(self, first: Stretch, rest: list[Stretch], first_pass: bool) -> None:
+        names = [name for name in first.unit if name in self._ids]
         for name in names:
             if name in self._pending:
                 self._pending.remove(name)
-                self._update(name, stretch.start_bytes)
+                self._update(name, first.start_bytes)
+        periods = [dataclasses.replace(first)]
+        for stretch in rest:
+            if self._is_period(stretch):
+                periods.append(dataclasses.replace(stretch))
+            else:
+                periods[-1].seconds += stretch.seconds
+                periods[-1].peak_bytes = max(periods[-1].peak_bytes, stretch.peak_bytes)
         ids = [self._ids[name] for name in names]
-        arrivals = [each for each in arrivals if each.gradient in self._gradients]
-        self._period([], stretch.seconds, stretch.peak_bytes, hold=len(arrivals) + 1, read=ids)
-        for arrival in arrivals:
-            gradient = self._gradients[str(arrival.gradient)]
-            self._total_bytes += self._sizes[gradient] if first else 0
-            uses: dict[str, Any] = {"create" if first else "write": [gradient]}
-            # Its norm reads it. Adding to it reads two and writes one.
-            extra = (
-                (1 if first else 4) * self._sizes[gradient] / self._work.gpu.memory_bytes_per_second
+        self._period([], periods[0].seconds, periods[0].peak_bytes, hold=len(periods), read=ids)
+        for period in periods[1:]:
+            if period.gradient:
+                self._add_arrival(period, ids, first_pass)
+            else:
+                self._add_activation(period, ids)
+
+    def _add_arrival(self, arrival: Stretch, pinned: list[int], first_pass: bool) -> None:
+        gradient = self._gradients[str(arrival.gradient)]
+        self._total_bytes += self._sizes[gradient] if first_pass else 0
+        uses: dict[str, Any] = {"create" if first_pass else "write": [gradient]}
+        # Its norm reads it. Adding to it reads two and writes one.
+        traffic = (1 if first_pass else 4) * self._sizes[gradient]
+        seconds = arrival.seconds + traffic / self._work.gpu.memory_bytes_per_second
+        self._period(pinned, seconds, arrival.peak_bytes, **uses)
+
+    def _add_activation(self, period: Stretch, pinned: list[int]) -> None:
+        activation = period.leaves or period.returns
+        assert activation is not None
+        name, size, saves = activation.name, activation.bytes, activation.seconds
+        if activation not in self._activations:
+            self._sizes.append(size)
+            self._activations[activation] = (
+                self.builder.add_kept_result(name, size, saves)
+                if saves
+                else self.builder.add_tensor(name, size, "activation")
             )
-            self._period(ids, arrival.seconds + extra, arrival.peak_bytes, **uses)
+        own = [self._activations[activation]]
+        if period.leaves:
+            self._placed_bytes += size
+            copying = 2 * size / self._work.gpu.memory_bytes_per_second if saves else 0
+            self._period(pinned, period.seconds + copying, period.peak_bytes, create=own)
+        else:
+            seconds, other_bytes = max(period.seconds - saves, 0), max(period.peak_bytes - size, 0)
+            self._period(pinned, seconds, other_bytes, read=own)
+            self.builder.free(own[0])
+            self._placed_bytes -= size
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """What a step takes at its peak, whatever the limit."""
+
+    #: On the device, with all else evicted.
+    device_bytes: int
+    #: Activations and other memory, on the device and the host together.
+    non_model_bytes: int
+    #: The same with the model data.
+    total_bytes: int
+
+
+def needs(work: Workload) -> Needs:
+    iteration = _Iteration(work, 1, 0, 0, False)
+    others = iteration.other_bytes
+    return Needs(
+        max(iteration.needed_bytes),
+        max(map(operator.add, iteration.activation_bytes, others)),
+        max(map(operator.add, iteration.existing_bytes, others)),
+    )
+
+
+def with_kept_results(work: Workload, limit: int, host_bytes: int | None) -> Workload:
+    """The workload with the results that a runtime would keep."""
+    iteration = _Iteration(work, 1, 0, 0, False)
+    model_bytes = max(map(operator.sub, iteration.existing_bytes, iteration.activation_bytes))
+    spare = limit - _core.first_slack_bytes(limit) - model_bytes - needs(work).non_model_bytes
+    results, passes = work.repeated(), work.passes
+    figures = [(passes * r.seconds, passes * r.flops, passes * r.bytes, r.bytes) for r in results]
+    chosen = _core.choose_kept(figures, spare, host_bytes or 2**60, work.link_bytes_per_second)
+    return dataclasses.replace(work, kept=frozenset(itertools.compress(results, chosen)))
 
 
 def least_limit(work: Workload) -> int:
     """The least memory limit under which each unit's weights fit beside the activations."""
-    room = max(_Iteration(work, 1, 0, 0, False).needed_bytes)
+    room = needs(work).device_bytes
     limits = range(room, 2 * room)
     first = bisect.bisect_left(limits, room, key=lambda each: each - _core.first_slack_bytes(each))
     return limits[first]
@@ -185,14 +270,18 @@ def predict(work: Workload, limit: int, cpu_share: float, tuned: bool = False) -
         "stall_seconds": stall,
         "step_seconds": seconds,
         "bottleneck": bound,
+        "offloaded_bytes": result.d2h_bytes_by_kind["activation"],
+        "kept_bytes": work.passes * sum(each.bytes for each in work.kept),
         "trace": trace,
     }
     away = (
-        existing - period.model_bytes
-        for existing, period in zip(iteration.existing_bytes, periods, strict=True)
+        existing + other - period.model_bytes - period.non_model_bytes
+        for existing, other, period in zip(
+            iteration.existing_bytes, iteration.other_bytes, periods, strict=True
+        )
     )
     host_bytes = min(max(away) + 2 * cpu_bytes, max(iteration.existing_bytes))
-    return Step(figures, max(trace.non_model_bytes), host_bytes, replayed + delay)
+    return Step(figures, host_bytes, replayed + delay)
 
 
 def tune(work: Workload, limit: int, without_cpu: Step) -> Step:
