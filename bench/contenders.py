@@ -242,7 +242,8 @@ def _reflow(main_cores: str = "3") -> Result:
 Factory = Callable[[nn.Module, int | None, int], Contender]
 NAMES = (
     "compute, resident, no_runtime, gemini, fsdp2, zero2, zero3[:CPU_RATIO], reflow[:MAIN_CORES], "
-    "and each with [:CPU_SHARE]: twinmem, bf16_moments, resident_activations, save_on_cpu"
+    "and each with [:CPU_SHARE]: twinmem, adamw8bit, bf16_moments, resident_activations, "
+    "save_on_cpu"
 )
 
 
@@ -262,6 +263,7 @@ def by_name(name: str) -> Factory:
         "bf16_moments": lambda: twin(
             optimizer_class=functools.partial(twinmem.optim.AdamW, moments_dtype=torch.bfloat16)
         ),
+        "adamw8bit": lambda: twin(optimizer_class=twinmem.optim.AdamW8bit),
         "resident_activations": lambda: twin(activations="resident"),
         "save_on_cpu": lambda: twin(activations="resident", save_on_cpu=True),
         "gemini": lambda: functools.partial(managed, policy="gemini", cpu_share=0.0),

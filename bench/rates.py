@@ -1,4 +1,4 @@
-"""The machine's rates, and the optimizer's streamed and CPU paths beside them."""
+"""The machine's rates, and the optimizer's kernels and paths beside them."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 import twinmem
-from harness import Result, in_own_process, report, seconds_per_call
+from harness import Result, in_own_process, report, seconds_per_call, steady_seconds_per_call
 from twinmem import _core
+from twinmem._tools.rules import rule_of
 
 #: For a bf16 parameter: the state on the link each way, a weight on it, and what the CPU's update
 #: reads and writes.
@@ -104,8 +105,29 @@ def _path(cpu_share: float, count: int = 32, elements: int = 25 << 20) -> tuple[
     return count * elements / seconds, moved / seconds
 
 
+def kernels(elements: int = 1 << 28) -> Result:
+    """Each rule's update of one bf16 weight, on the GPU beside a copy there, and on the CPU."""
+    source = torch.empty(2 * _BUFFER_BYTES, dtype=torch.uint8, device="cuda")
+    copy = functools.partial(torch.empty_like(source).copy_, source)
+    copy_rate = 2 * source.nbytes / steady_seconds_per_call(copy, 20)
+    result = {"device_copy_bytes_per_second": copy_rate}
+    for name, kind in (("adamw", twinmem.optim.AdamW), ("adamw8bit", twinmem.optim.AdamW8bit)):
+        weight = nn.Parameter(torch.randn(elements, dtype=torch.bfloat16, device="cuda"))
+        weight.grad = torch.randn_like(weight)
+        optimizer, rule = kind([weight]), rule_of(name)
+        optimizer.step()
+        # A step also takes the gradient's norm, which the profile tells apart from the update.
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            seconds_per_call(optimizer.step, 20)
+        (update,) = (each for each in profile.key_averages() if "_update<" in each.key)
+        moved_bytes = 3 * weight.nbytes + 2 * rule.state_bytes(weight.dtype, elements)
+        result[f"{name}_cuda_bytes_per_second"] = moved_bytes / (update.device_time / 1e6)
+        result[f"{name}_cpu_parameters_per_second"] = _core.measure_cpu_update_rate(rule, elements)
+    return result
+
+
 def paths() -> Result:
-    rates = machine()
+    rates = machine() | kernels()
     streamed, on_cpu = _path(0.0)[1], _path(1.0)[0] * UPDATE_BYTES
     return rates | {
         "streamed_bytes_per_second": streamed,

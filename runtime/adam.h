@@ -25,6 +25,8 @@ struct ParamGroup {
   /// By default true for `AdamW` and false for `Adam`.
   std::optional<bool> decoupled_weight_decay;
   bool maximize = false;
+  /// For `AdamW8bit`: the group keeps the state that `AdamW` would.
+  bool fp32_state = false;
 };
 
 struct AdamOptions {
@@ -35,7 +37,7 @@ struct AdamOptions {
   /// The factor doubles after this many finite steps in a row, and halves at a step that is not
   /// finite. With zero it stays.
   std::int64_t loss_scale_growth_interval = 0;
-  /// fp32, or bf16 with stochastic rounding.
+  /// fp32, or bf16 with stochastic rounding. `AdamW8bit` takes only the default.
   c10::ScalarType moments_dtype = c10::kFloat;
   /// Makes the gradients of all parameters fp32, so that backward calls add up in fp32.
   bool accumulate_in_fp32 = false;
@@ -56,6 +58,8 @@ struct AdamState {
   at::Tensor exp_avg_sq;
   /// For a bf16 weight the 16 low bits of its master, as int16. For an fp16 weight the fp32 master.
   at::Tensor extra;
+  /// Defined only for 8-bit state. The moments are then codes, and `extra` is an int8 remainder.
+  at::Tensor moment_scales;
 };
 
 /// What the steps so far have made of the loss scale.
@@ -78,13 +82,14 @@ class TWINMEM_API Adam : public Optimizer {
 
   // These wait for the device.
   [[nodiscard]] AdamState state(const at::Tensor& weight);
-  /// Copies the values in. With no moments, the parameter starts afresh.
+  /// Copies the values in, and converts them to or from 8-bit state. With no moments, the parameter
+  /// starts afresh.
   void load_state(const at::Tensor& weight, const AdamState& state);
   [[nodiscard]] AdamProgress progress() const;
   void load_progress(const AdamProgress& progress);
 
  protected:
-  Adam(std::vector<ParamGroup> groups, AdamOptions options, bool decoupled);
+  Adam(std::vector<ParamGroup> groups, AdamOptions options, bool decoupled, bool eight_bit = false);
 
  private:
   [[nodiscard]] std::vector<detail::UpdateGroup> update_groups() const override;
@@ -96,6 +101,7 @@ class TWINMEM_API Adam : public Optimizer {
   std::vector<ParamGroup> groups_;
   c10::ScalarType moments_dtype_;
   bool decoupled_;
+  bool eight_bit_;
 };
 
 /// Adam with decoupled weight decay.
@@ -103,6 +109,14 @@ class TWINMEM_API AdamW final : public Adam {
  public:
   explicit AdamW(std::vector<ParamGroup> groups, AdamOptions options = {})
       : Adam(std::move(groups), std::move(options), true) {}
+};
+
+/// AdamW with a byte for each moment, and a master that is one byte longer than a 16-bit weight.
+/// Weights of under 4,096 elements, and those that are not row-major, keep the state of `AdamW`.
+class TWINMEM_API AdamW8bit final : public Adam {
+ public:
+  explicit AdamW8bit(std::vector<ParamGroup> groups, AdamOptions options = {})
+      : Adam(std::move(groups), std::move(options), true, true) {}
 };
 
 }  // namespace twinmem::optim

@@ -28,6 +28,9 @@ struct Sharding {
   /// How much is gathered or reduced at once: bytes, or a fraction of the weights. By default, the
   /// size that wastes least. All ranks must give the same.
   std::optional<Size> chunk_size;
+  /// Shares each weight out in whole blocks, which `AdamW8bit` needs for its 8-bit state. All ranks
+  /// must give the same.
+  bool whole_blocks = false;
 };
 
 /// One rank's figures for an iteration or for all, or their sum over the ranks.

@@ -122,9 +122,11 @@ void bind_checkpoints(py::module_& module) {
           "add_optimizer",
           [](Restoration& restoration, const OptimizerEntry& optimizer) {
             detail::SavedOptimizer saved = restoration.add_optimizer(optimizer);
-            return std::pair(std::move(saved.names), std::move(saved.settings));
+            return std::tuple(std::move(saved.names), std::move(saved.settings),
+                              std::move(saved.converted_steps));
           },
           WithoutGil())
+      .def("add_moments", &Restoration::add_moments)
       .def("on_reserve",
            [](Restoration& self, py::object work) { self.on_reserve(later(std::move(work))); })
       .def("on_finish",

@@ -1,4 +1,5 @@
 #include <twinmem/runtime/detail/checkpoint/entries.h>
+#include <twinmem/runtime/detail/optim/advice.h>
 #include <twinmem/runtime/detail/optim/deferred_updates.h>
 #include <twinmem/runtime/detail/optim/executors.h>
 #include <twinmem/runtime/detail/optim/kernels/cpu_loops.h>
@@ -26,8 +27,8 @@ std::vector<detail::UpdateGroup> to_groups(const Groups& groups) {
 void bind_rules(py::module_& module) {
   py::class_<StatePart>(module, "StatePart")
       .def_readonly("key", &StatePart::key)
-      .def_property_readonly(
-          "is_moment", [](const StatePart& part) { return part.role == StatePart::Role::Moment; })
+      .def_readonly("elements_per_item", &StatePart::elements_per_item)
+      .def_property_readonly("is_moment", &StatePart::is_moment)
       .def("bytes", &StatePart::bytes, "elements"_a)
       .def("shape", [](const StatePart& part, const std::vector<std::int64_t>& weight_shape) {
         return detail::shape_of(part, weight_shape);
@@ -39,17 +40,36 @@ void bind_rules(py::module_& module) {
              const detail::StateParts parts = rule.parts(weight_type);
              return std::vector(parts.begin(), parts.end());
            })
+      .def("forms",
+           [](const UpdateRule& rule, c10::ScalarType weight_type) {
+             std::vector<std::vector<StatePart>> forms;
+             for (const auto& form : rule.forms(weight_type))
+               forms.emplace_back(form.begin(), form.end());
+             return forms;
+           })
+      .def("for_elements",
+           [](const std::shared_ptr<UpdateRule>& rule, std::int64_t elements) {
+             const auto other = rule->stand_in(elements, true);
+             return other ? std::const_pointer_cast<UpdateRule>(other) : rule;
+           })
       .def("state_bytes", &UpdateRule::state_bytes)
       .def("link_bytes_saved", &detail::link_bytes_saved);
 
   module.def(
       "adam_rule",
       [](double lr, std::pair<double, double> betas, double eps, double weight_decay,
-         bool decoupled, bool maximize, c10::ScalarType moments_dtype) {
-        return detail::make_adam_rule(
-            {lr, betas.first, betas.second, eps, weight_decay, decoupled, maximize}, moments_dtype);
+         bool decoupled, bool maximize, std::optional<c10::ScalarType> moments_dtype) {
+        const detail::AdamSettings settings{lr,           betas.first, betas.second, eps,
+                                            weight_decay, decoupled,   maximize};
+        return moments_dtype ? detail::make_adam_rule(settings, *moments_dtype)
+                             : detail::make_adam8bit_rule(settings);
       },
-      "lr"_a, "betas"_a, "eps"_a, "weight_decay"_a, "decoupled"_a, "maximize"_a, "moments_dtype"_a);
+      "lr"_a, "betas"_a, "eps"_a, "weight_decay"_a, "decoupled"_a, "maximize"_a, "moments_dtype"_a,
+      "With no `moments_dtype`, the state has 8 bits.");
+  module.def("advise_8bit_state", [](Runtime& runtime, const std::vector<at::Tensor>& weights,
+                                     std::int64_t state_bytes) {
+    detail::advise_8bit_state(runtime.core(), weights, state_bytes);
+  });
 }
 
 void bind_deferred_updates(py::module_& module) {
@@ -89,6 +109,10 @@ void bind_deferred_updates(py::module_& module) {
             return std::pair(state.step, to_pairs(state.parts));
           },
           WithoutGil())
+      .def("check_state",
+           [](DeferredUpdates& self, const at::Tensor& weight, const Named& parts) {
+             self.check_state(weight, {0, to_named(parts)});
+           })
       .def(
           "load_state",
           [](DeferredUpdates& self, const at::Tensor& weight, std::int64_t step, const Named& parts,

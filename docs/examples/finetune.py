@@ -65,11 +65,16 @@ def parse_options() -> argparse.Namespace:
     add("--batch", type=positive, default=2, help="sequences in a step")
     add("--length", type=positive, default=128, help="tokens in a sequence")
     add("--lr", type=float, help="default: 1e-3 for a built-in shape, else 5e-5")
-    add("--optimizer", choices=["twinmem", "torch"], default="twinmem", help="whose AdamW")
+    add(
+        "--optimizer",
+        choices=["twinmem", "adamw8bit", "torch"],
+        default="twinmem",
+        help="twinmem's AdamW, its AdamW8bit, or PyTorch's AdamW",
+    )
     add(
         "--dtype",
         choices=["float32", "bfloat16"],
-        help="default: bfloat16 with twinmem's AdamW on a GPU, else float32",
+        help="default: bfloat16 with twinmem's optimizers on a GPU, else float32",
     )
     add("--checkpointing", action="store_true", help="recompute activations in backward")
     add("--no-liger", dest="liger", action="store_false", help="leave Liger's kernels unused")
@@ -149,10 +154,11 @@ def train(
 ) -> list[float]:
     """An ordinary loop. It needs the runtime only to hand over the optimizer and for figures."""
     stock = options.optimizer == "torch"
+    own = twinmem.optim.AdamW8bit if options.optimizer == "adamw8bit" else twinmem.optim.AdamW
     optimizer = (
         torch.optim.AdamW(model.parameters(), lr=options.lr)
         if stock
-        else twinmem.optim.AdamW(model.parameters(), lr=options.lr, max_grad_norm=1.0)
+        else own(model.parameters(), lr=options.lr, max_grad_norm=1.0)
     )
     if runtime:
         runtime.manage_optimizer(optimizer)
@@ -206,7 +212,7 @@ def main(options: argparse.Namespace) -> int:
     options.on_gpu = device.torch_device.type == "cuda"
     if options.dtype is None:
         # twinmem's AdamW keeps the precision that bf16 weights lack.
-        fast = options.optimizer == "twinmem" and options.on_gpu
+        fast = options.optimizer != "torch" and options.on_gpu
         options.dtype = "bfloat16" if fast else "float32"
     tokens = load_tokens(options)
     model = load_model(options)

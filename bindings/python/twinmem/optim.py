@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -11,7 +11,7 @@ from twinmem import _core
 from twinmem._errors import InvalidArgumentError
 from twinmem._optim.deferred import DeferredOptimizer, Group, step_options
 
-__all__ = ["Adam", "AdamW"]
+__all__ = ["Adam", "AdamW", "AdamW8bit"]
 
 
 class Adam(DeferredOptimizer):
@@ -33,6 +33,7 @@ class Adam(DeferredOptimizer):
     """
 
     _decoupled = False
+    _own_defaults: ClassVar[Group] = {}
 
     def __init__(
         self,
@@ -75,6 +76,7 @@ class Adam(DeferredOptimizer):
             "fused": None,
             "capturable": False,
             "differentiable": False,
+            **self._own_defaults,
         }
         super().__init__(params, defaults, options)
 
@@ -89,8 +91,12 @@ class Adam(DeferredOptimizer):
             float(group["weight_decay"]),
             bool(group["decoupled_weight_decay"]),
             bool(group["maximize"]),
-            self._moments_dtype,
+            self._moments_dtype_of(group),
         )
+
+    def _moments_dtype_of(self, group: Group) -> torch.dtype | None:
+        """None stands for 8-bit state."""
+        return self._moments_dtype
 
     def _loaded_group(self, group: Group) -> Group:
         return group | {"decoupled_weight_decay": True} if self._decoupled else group
@@ -110,3 +116,48 @@ class AdamW(Adam):
     """`Adam` with decoupled weight decay, 0.01 by default, like `torch.optim.AdamW`."""
 
     _decoupled = True
+
+
+class AdamW8bit(AdamW):
+    """`AdamW` in 7 bytes for each bf16 parameter, in place of 14.
+
+    Each moment takes a byte, with scales for each block of 128 elements, and the master is a byte
+    longer than a 16-bit weight. All three are rounded stochastically, from `seed`. Weights of under
+    4,096 elements keep the state of `AdamW`, and so does a group with `"fp32_state": True`.
+    """
+
+    _own_defaults: ClassVar[Group] = {"fp32_state": False}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float | None = None,
+        *,
+        max_grad_norm: float | None = None,
+        loss_scale: float | Literal["dynamic"] = 1.0,
+        loss_scale_growth_interval: int = 2000,
+        accumulate_in_fp32: bool = False,
+        cpu_share: float | Literal["auto"] = "auto",
+        maximize: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            max_grad_norm=max_grad_norm,
+            loss_scale=loss_scale,
+            loss_scale_growth_interval=loss_scale_growth_interval,
+            accumulate_in_fp32=accumulate_in_fp32,
+            cpu_share=cpu_share,
+            maximize=maximize,
+            seed=seed,
+        )
+
+    def _moments_dtype_of(self, group: Group) -> torch.dtype | None:
+        return torch.float32 if group.get("fp32_state") else None

@@ -9,7 +9,9 @@
 #include <twinmem/runtime/detail/checkpoint/loading.h>
 #include <twinmem/runtime/detail/checkpoint/stages.h>
 #include <twinmem/runtime/detail/checkpoint/streaming.h>
+#include <twinmem/runtime/detail/optim/rules/adam.h>
 #include <twinmem/runtime/detail/torch/random_state.h>
+#include <twinmem/stateful_tensor/detail/base/log.h>
 
 namespace twinmem::detail {
 namespace {
@@ -25,7 +27,6 @@ Restoration::Restoration(RuntimeCore& runtime, Distribution* ranks,
                          const std::filesystem::path& path)
     : runtime_(runtime),
       model_(ranks),
-      origin_(path.string()),
       reader_(path),
       description_(json::parse(reader_.index().extra)) {}
 
@@ -33,7 +34,7 @@ void Restoration::understand(absl::FunctionRef<void()> work) const {
   try {
     work();
   } catch (const json::exception& error) {
-    fail<InvalidArgumentError>("the index of ", origin_, " is damaged: ", error.what());
+    fail<InvalidArgumentError>("the index of ", reader_.origin(), " is damaged: ", error.what());
   }
 }
 
@@ -63,7 +64,7 @@ void Restoration::add(const std::vector<Piece>& pieces) {
 at::Tensor Restoration::read_now(const std::string& section, const std::string& name) {
   const TensorType* type = reader_.type_of(section, name);
   if (type == nullptr) {
-    fail<InvalidArgumentError>("the index of ", origin_, " is damaged: it lacks ", name);
+    fail<InvalidArgumentError>("the index of ", reader_.origin(), " is damaged: it lacks ", name);
   }
   // The index's shape is believed only once the files have confirmed it.
   Piece piece{section,
@@ -106,8 +107,8 @@ std::string Restoration::with_numbers(const OptimizerEntry& optimizer, const std
 }
 
 /// The settings of the saved group that has the same weights as each of ours. Order plays no part.
-std::vector<std::string> Restoration::match_groups(const json& saved,
-                                                   const WeightNames& names) const {
+std::vector<std::string> Restoration::match_groups(const json& saved, const WeightNames& names,
+                                                   bool converted) const {
   std::vector<std::string> settings;
   for (const std::vector<std::string>& group : names.by_group) {
     const std::set<std::string> own(group.begin(), group.end());
@@ -128,7 +129,9 @@ std::vector<std::string> Restoration::match_groups(const json& saved,
           settings.size(), " differs in ", difference.empty() ? "nothing" : some_of(difference),
           ". ", kWayOut);
     }
-    settings.push_back(nearest->at("options").dump());
+    json options = nearest->at("options");
+    if (converted) convert_settings(options);
+    settings.push_back(options.dump());
   }
   return settings;
 }
@@ -138,20 +141,34 @@ SavedOptimizer Restoration::add_optimizer(const OptimizerEntry& optimizer) {
   SavedOptimizer found;
   understand([&] {
     const json& saved = description_.at(json::json_pointer(optimizer.pointer()));
-    if (const auto kind = saved.at("kind").get<std::string>(); kind != optimizer.kind) {
+    const auto kind = saved.at("kind").get<std::string>();
+    const bool converted = converts(kind, optimizer.kind);
+    if (kind != optimizer.kind && !converted) {
       fail<InvalidArgumentError>("the checkpoint is of a ", kind, ", not a ", optimizer.kind, ". ",
                                  kWayOut);
     }
-    found.settings = match_groups(saved.at("groups"), names);
+    found.settings = match_groups(saved.at("groups"), names, converted);
     add(names.outsiders);
-    if (!optimizer.updates) return;
-    const Progress progress = progress_from_json(*optimizer.updates, saved.at("extra").dump());
-    on_finish([updates = optimizer.updates, progress] { updates->load_progress(progress); });
+    if (converted) {
+      on_finish([kind, own = optimizer.kind] {
+        log(LogLevel::Warning, "the state of a ", kind, " was converted for a ", own);
+      });
+    }
+    if (optimizer.updates) {
+      const Progress progress = converted && saved.at("extra").empty()
+                                    ? Progress{optimizer.updates->options().loss_scale}
+                                    : progress_from_json(*optimizer.updates, saved["extra"].dump());
+      on_finish([updates = optimizer.updates, progress] { updates->load_progress(progress); });
+    } else if (converted) {
+      found.converted_steps.emplace();
+    } else {
+      return;
+    }
     for (std::size_t i = 0; i < optimizer.groups.size(); ++i) {
       for (std::size_t j = 0; j < names.by_group[i].size(); ++j) {
         const std::string& name = names.by_group[i][j];
         add_state(optimizer, optimizer.groups[i].weights[j], name,
-                  saved.at("state").value(name, json::array()), found.other_key);
+                  saved.at("state").value(name, json::array()), converted, found);
       }
     }
   });
@@ -160,53 +177,63 @@ SavedOptimizer Restoration::add_optimizer(const OptimizerEntry& optimizer) {
 }
 
 void Restoration::add_state(const OptimizerEntry& optimizer, const at::Tensor& weight,
-                            const std::string& name, const json& pairs, std::string& other_key) {
+                            const std::string& name, const json& pairs, bool converted,
+                            SavedOptimizer& found) {
   const std::shared_ptr<DeferredUpdates> updates = optimizer.updates;
-  const StateParts parts = updates->parts(weight);
+  const std::vector<StateParts> forms =
+      updates ? updates->forms(weight) : make_adam8bit_rule({})->forms(weight.scalar_type());
   std::int64_t step = 0;
-  std::vector<std::pair<std::string, Piece>> stored;
+  std::vector<std::string> keys;
   for (const json& pair : pairs) {
-    const auto is_it = [&](const StatePart& part) { return pair.at(0) == std::string(part.key); };
-    if (const auto* part = std::ranges::find_if(parts, is_it); part != parts.end()) {
-      const at::Tensor stand_in =
-          at::empty(shape_of(*part, weight.sizes()), at::device(c10::kMeta).dtype(part->dtype));
-      const Piece piece = model_.state_piece(optimizer, weight, name, *part, stand_in);
-      if (const TensorType* type = reader_.type_of(piece.section, piece.names[0]);
-          type != nullptr && type->dtype != part->dtype) {
-        fail<InvalidArgumentError>("the optimizer keeps no ", c10::toString(type->dtype), " ",
-                                   part->key, " for ", name,
-                                   ". Build it as it was when it was saved");
-      }
-      reader_.check({piece}, false);
-      stored.emplace_back(part->key, piece);
-    } else if (pair.at(0) == "step") {
+    if (pair.at(0) == "step") {
       json count = pair.at(1);
       resolve_numbers(optimizer.section(), count);
       step = count.get<std::int64_t>();
       require_not_negative("a saved step count", static_cast<double>(step));
     } else {
-      other_key = pair.at(0).dump();
+      keys.push_back(pair.at(0).is_string() ? pair[0].get<std::string>() : pair[0].dump());
     }
   }
-  for (const StatePart& part : parts) {
-    const auto is_it = [&](const auto& each) { return each.first == part.key; };
-    if (stored.empty() || part.role != StatePart::Role::Moment ||
-        std::ranges::any_of(stored, is_it))
-      continue;
-    fail<InvalidArgumentError>(origin_, " lacks the ", part.key, " of ", name);
+  const Share share =
+      model_.share_of(weight).value_or(Share{weight.sizes().vec(), 0, weight.numel()});
+  const StoredState stored = find_state(reader_, optimizer.section(), name, share, forms, keys);
+  for (const std::string& key : keys) {
+    if (stored.source.find(key) == nullptr) found.other_key = text("\"", key, "\"");
+  }
+  if (!updates) {
+    if (!stored.source.parts.empty()) found.converted_steps.value()[name] = step;
+    for_stock_[key_of(weight)] = stored;
+    return;
+  }
+  for (const StatePart& part : converted ? StateParts() : updates->parts(weight)) {
+    const StatePart* saved = stored.source.find(part.key);
+    if (saved == nullptr || !part.is_moment() || saved->dtype == part.dtype) continue;
+    fail<InvalidArgumentError>("the optimizer keeps no ", c10::toString(saved->dtype), " ",
+                               part.key, " for ", name, ". Build it as it was when it was saved");
   }
   with_state_.insert(key_of(weight));
-  if (!stored.empty()) on_reserve([=] { updates->make_state(weight); });
-  on_finish([=, this] {
+  const bool has_state = !stored.source.parts.empty();
+  if (has_state) on_reserve([=] { updates->make_state(weight); });
+  on_finish([=] {
     // Asking for the state settles what the optimizer makes of the new weight, so it comes first.
     const WeightState present = updates->state(weight);
     WeightState read{step};
-    for (auto [key, piece] : stored) {
-      piece.values = present.find(key);
-      reader_.read({piece});
-      read.parts.push_back({key, piece.values});
+    std::vector<StateTensor> targets;
+    for (const StatePart& part : has_state ? updates->parts(weight) : StateParts()) {
+      targets.push_back({part, present.find(part.key)});
+      read.parts.push_back({std::string(part.key), targets.back().tensor});
     }
+    fill_state(stored.source, targets, weight, stored.begin);
     updates->load_state(weight, read, DeferredUpdates::Source::Saved);
+  });
+}
+
+void Restoration::add_moments(const at::Tensor& weight, const at::Tensor& first,
+                              const at::Tensor& second) {
+  const std::vector<StateTensor> targets{{{adam_keys::kFirst, first.scalar_type()}, first},
+                                         {{adam_keys::kSecond, second.scalar_type()}, second}};
+  on_finish([=, stored = for_stock_.at(key_of(weight))] {
+    fill_state(stored.source, targets, weight, stored.begin);
   });
 }
 

@@ -2,15 +2,17 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 #include <absl/functional/function_ref.h>
 #include <nlohmann/json.hpp>
 
-#include <twinmem/runtime/detail/checkpoint/entries.h>
-#include <twinmem/runtime/detail/checkpoint/reader.h>
+#include <twinmem/runtime/detail/checkpoint/stored_state.h>
 
 namespace twinmem::detail {
 
@@ -21,6 +23,9 @@ struct SavedOptimizer {
   std::vector<std::string> settings;
   /// One key of a weight's state that the core will not restore, or empty.
   std::string other_key;
+  /// If a stock optimizer takes over the state of one of twinmem's: by name, the step count of each
+  /// weight that has state. `Restoration::add_moments` gives the moments.
+  std::optional<std::map<std::string, std::int64_t>> converted_steps;
 };
 
 /// What one rank takes out of a checkpoint. Each `add` checks at once and throws
@@ -46,6 +51,8 @@ class TWINMEM_API Restoration {
   void add_random_state();
   /// Checks the kind and the groups, and adds all state of one of twinmem's own.
   SavedOptimizer add_optimizer(const OptimizerEntry& optimizer);
+  /// Fills a stock optimizer's two moments. See `SavedOptimizer::converted_steps`.
+  void add_moments(const at::Tensor& weight, const at::Tensor& first, const at::Tensor& second);
   /// Replaces each reference to a tensor of one element in `json` by its value.
   std::string with_numbers(const OptimizerEntry& optimizer, const std::string& json);
 
@@ -60,22 +67,23 @@ class TWINMEM_API Restoration {
   void read();
 
  private:
-  std::vector<std::string> match_groups(const nlohmann::json& saved,
-                                        const WeightNames& names) const;
+  std::vector<std::string> match_groups(const nlohmann::json& saved, const WeightNames& names,
+                                        bool converted) const;
   void add_state(const OptimizerEntry& optimizer, const at::Tensor& weight, const std::string& name,
-                 const nlohmann::json& pairs, std::string& other_key);
+                 const nlohmann::json& pairs, bool converted, SavedOptimizer& found);
   void resolve_numbers(const std::string& section, nlohmann::json& node);
   at::Tensor read_now(const std::string& section, const std::string& name);
 
   RuntimeCore& runtime_;
   ModelEntries model_;
-  std::string origin_;
   CheckpointReader reader_;
   nlohmann::json description_;
   std::vector<Piece> model_pieces_;
   std::vector<Piece> pieces_;
   /// The weights whose state in one of twinmem's optimizers is restored with them.
   absl::flat_hash_set<TensorKey> with_state_;
+  /// By weight, what `add_moments` reads.
+  absl::flat_hash_map<TensorKey, StoredState> for_stock_;
   bool masters_kept_ = false;
   std::vector<std::function<void()>> reserving_;
   std::vector<std::function<void()>> finishing_;

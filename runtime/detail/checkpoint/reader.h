@@ -25,6 +25,8 @@ class TWINMEM_API CheckpointReader {
   CheckpointReader& operator=(const CheckpointReader&) = delete;
 
   [[nodiscard]] bool is_checkpoint() const { return is_checkpoint_; }
+  /// The path, for messages.
+  [[nodiscard]] const std::string& origin() const { return origin_; }
   [[nodiscard]] const Index& index() const { return index_; }
 
   /// Null if there is no such tensor.
@@ -40,6 +42,11 @@ class TWINMEM_API CheckpointReader {
   void check_index() const;
   /// Writes into pieces that passed the check.
   void read(const std::vector<Piece>& pieces);
+  /// Fills a flat CPU tensor of the stored type with checked elements, from `first` on.
+  void read_items(const std::string& section, const std::string& name, std::int64_t first,
+                  const at::Tensor& items) {
+    read_range(*find({section, {name}}).at(0), first, items);
+  }
 
  private:
   struct OpenFile {

@@ -89,6 +89,25 @@ void stream_in(const at::Tensor& tensor, const SliceVisitor& fill) {
   exchange(tensor, 0, extent, true);
 }
 
+void read_elements(const at::Tensor& tensor, std::int64_t first, const at::Tensor& staged) {
+  if (in_row_major_order(tensor)) {
+    exchange(tensor, first, staged, false);
+    return;
+  }
+  stream_out(tensor, [&](const at::Tensor& whole, std::int64_t /*zero*/) {
+    staged.copy_(whole.narrow(0, first, staged.numel()));
+  });
+}
+
+void write_elements(const at::Tensor& tensor, std::int64_t first, const at::Tensor& staged) {
+  if (in_row_major_order(tensor)) {
+    count_write(tensor);
+    exchange(tensor, first, staged, true);
+    return;
+  }
+  stream_in(tensor, [&](const at::Tensor& whole, std::int64_t /*zero*/) { whole.copy_(staged); });
+}
+
 at::Tensor copy_out(const at::Tensor& tensor) {
   return stage_extent(tensor);
 }

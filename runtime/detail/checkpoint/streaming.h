@@ -21,6 +21,11 @@ void stream_out(const at::Tensor& tensor, const SliceVisitor& take);
 /// Has `fill` give all values of `tensor`, in order.
 void stream_in(const at::Tensor& tensor, const SliceVisitor& fill);
 
+/// Copies the row-major elements of `tensor` from `first` on into a `staging_tensor`, and back. A
+/// tensor whose memory is in another order is staged whole for each call, and written only whole.
+void read_elements(const at::Tensor& tensor, std::int64_t first, const at::Tensor& staged);
+void write_elements(const at::Tensor& tensor, std::int64_t first, const at::Tensor& staged);
+
 /// A flat CPU tensor without values, which counts for no emulated device.
 at::Tensor staging_tensor(std::int64_t numel, c10::ScalarType dtype);
 

@@ -204,11 +204,12 @@ void Engine::check_total(const Growth& growth) const {
   const std::int64_t needed = HostArena::bytes_for(
       away, total / std::max<std::int64_t>(residency_.id_count() + growth.tensor_count, 1));
   if (needed <= host_room) return;
-  fail<HostMemoryError>(
-      "the model data will take ", format_bytes(total), ", but the device may hold ",
-      format_bytes(device_room), " and the host ", format_bytes(host_room),
-      host_room == host_limit ? " (host_limit)" : " (its available RAM)",
-      ". Allow more of either. With room to swap, the host needs at least ", needed, " bytes");
+  fail<HostMemoryError>("the model data will take ", format_bytes(total),
+                        ", but the device may hold ", format_bytes(device_room), " and the host ",
+                        format_bytes(host_room),
+                        host_room == host_limit ? " (host_limit)" : " (its available RAM)",
+                        ". Allow more of either. With room to swap, the host needs at least ",
+                        needed, " bytes", transfers_.arena().advice());
 }
 
 bool Engine::has_room(std::int64_t bytes) const {

@@ -177,6 +177,8 @@ class Engine final : public BlockOwner,
   void trim_host();
   /// While the token lives, host memory may pass host_limit. Drop it under the Lock.
   [[nodiscard]] std::shared_ptr<void> overdraw_host();
+  /// The text that ends each HostMemoryError.
+  void set_host_advice(std::string advice) { transfers_.arena().set_advice(std::move(advice)); }
 
   // Activations (activations.cpp). They count against the capacity, but are no model data.
 

@@ -20,6 +20,9 @@ struct Share {
   std::vector<std::int64_t> whole_shape;
   std::int64_t begin = 0;
   std::int64_t end = 0;
+  /// The greatest number that divides each place at which one rank's share ends and another's
+  /// begins. It is zero if one rank owns all.
+  std::int64_t granule = 0;
 };
 
 /// How a runtime's weights are spread over several ranks. It is all that ops, the optimizer and

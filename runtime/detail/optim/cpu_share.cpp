@@ -21,11 +21,13 @@ std::vector<Slot*> CpuShare::choose(Engine& engine, const std::vector<Slot*>& pe
   std::vector<Slot*> able;
   std::vector<std::int64_t> sizes;
   CpuWorkload workload;
+  std::int64_t most_elements = 0;
   for (Slot* slot : pending) {
     if (!slot->rule()->runs_on_cpu()) continue;
     able.push_back(slot);
     sizes.push_back(slot->values().numel());
-    workload.rule = slot->rule().get();
+    if (sizes.back() >= most_elements) workload.rule = slot->rule().get();
+    most_elements = std::max(most_elements, sizes.back());
     workload.elements += sizes.back();
     workload.link_bytes +=
         link_bytes_saved(*slot->rule(), slot->values().scalar_type(), sizes.back());

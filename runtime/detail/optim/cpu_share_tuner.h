@@ -13,7 +13,7 @@ TWINMEM_API double measure_cpu_update_rate(const UpdateRule& rule, std::int64_t 
 
 /// The updates of one step that the CPU could take.
 struct CpuWorkload {
-  /// The rule whose rate stands for all.
+  /// The rule of the largest weight, whose rate stands for all.
   const UpdateRule* rule = nullptr;
   std::int64_t elements = 0;
   /// What taking all of them would keep off the link, each way.

@@ -9,30 +9,51 @@
 namespace twinmem::detail {
 namespace {
 
-bool is_moment(const StatePart& part) {
-  return part.role == StatePart::Role::Moment;
+bool has_moment_of(const StateParts& form, const WeightState& state) {
+  return std::ranges::any_of(form, [&](const StatePart& part) {
+    return part.is_moment() && state.find(part.key).defined();
+  });
 }
 
-/// Returns whether `state` has the moments. It throws if it has only some, or other shapes.
-bool check_given(const Slot& slot, const WeightState& state) {
+/// A share that starts or ends inside a block has that block's item too.
+std::vector<std::int64_t> given_shape(const Slot& slot, const StatePart& part) {
+  const std::int64_t elements = slot.weight().numel();
+  if (part.elements_per_item == 1 || elements == 0) return shape_of(part, slot.weight().sizes());
+  return {part.items(slot.share_begin() % part.elements_per_item + elements)};
+}
+
+/// The parts of `state`, or none if it has no moments. It throws if it has only some of them, or
+/// other shapes.
+std::vector<StateTensor> given_parts(const Slot& slot, const WeightState& state) {
+  const std::vector<StateParts> forms = slot.rule()->forms(slot.weight().scalar_type());
+  const auto form = std::ranges::find_if(
+      forms, [&](const StateParts& each) { return has_moment_of(each, state); });
+  std::vector<StateTensor> parts;
+  if (form == forms.end()) return parts;
   std::vector<std::string> moments;
-  std::size_t given_moments = 0;
-  for (const StatePart& part : slot.rule()->parts(slot.weight().scalar_type())) {
+  bool complete = true;
+  for (const StatePart& part : *form) {
     const at::Tensor given = state.find(part.key);
-    if (is_moment(part)) moments.emplace_back(part.key);
+    if (part.is_moment()) moments.emplace_back(part.key);
+    complete = complete && (given.defined() || !part.is_moment());
     if (!given.defined()) continue;
-    given_moments += is_moment(part) ? 1 : 0;
-    const std::vector<std::int64_t> shape = shape_of(part, slot.weight().sizes());
-    if (given.sizes() == shape) continue;
-    fail<InvalidArgumentError>("the state for ", slot.name(), " has the shape [",
-                               absl::StrJoin(given.sizes(), ", "), "], not [",
-                               absl::StrJoin(shape, ", "), "]");
+    if (const auto shape = given_shape(slot, part); given.sizes() != shape) {
+      fail<InvalidArgumentError>("the state for ", slot.name(), " has the shape [",
+                                 absl::StrJoin(given.sizes(), ", "), "], not [",
+                                 absl::StrJoin(shape, ", "), "]");
+    }
+    if (part.is_moment() && !c10::isFloatingType(part.dtype) && given.dtype() != part.dtype) {
+      fail<InvalidArgumentError>("the ", part.key, " of ", slot.name(), " have been cast from ",
+                                 c10::toString(part.dtype), " to ",
+                                 c10::toString(given.scalar_type()), ", which spoils them");
+    }
+    parts.push_back({part, given});
   }
-  if (given_moments > 0 && given_moments < moments.size()) {
+  if (!complete) {
     fail<InvalidArgumentError>("the state of ", slot.name(), " needs ",
                                moments.size() == 2 ? "both " : "", absl::StrJoin(moments, " and "));
   }
-  return given_moments > 0;
+  return parts;
 }
 
 }  // namespace
@@ -83,6 +104,11 @@ StateParts DeferredUpdates::parts(const at::Tensor& weight) {
   return member_of(weight).rule()->parts(weight.scalar_type());
 }
 
+std::vector<StateParts> DeferredUpdates::forms(const at::Tensor& weight) {
+  const Lock lock;
+  return member_of(weight).rule()->forms(weight.scalar_type());
+}
+
 WeightState DeferredUpdates::state(const at::Tensor& weight) {
   const Busy busy(*this);
   Member* member = find(weight);
@@ -97,7 +123,7 @@ WeightState DeferredUpdates::state(const at::Tensor& weight) {
   WeightState state{control_.step(member->index())};
   for (const bool moments : {true, false}) {
     for (const auto& [part, tensor] : member->state()) {
-      if (is_moment(part) != moments) continue;
+      if (part.is_moment() != moments) continue;
       state.parts.push_back({std::string(part.key), tensor.variable_data()});
     }
   }
@@ -126,29 +152,37 @@ void DeferredUpdates::make_state(const at::Tensor& weight) {
   watch_state(member);
 }
 
+void DeferredUpdates::check_state(const at::Tensor& weight, const WeightState& state) {
+  const Lock lock;
+  given_parts(member_of(weight), state);
+}
+
 void DeferredUpdates::load_state(const at::Tensor& weight, const WeightState& state,
                                  Source source) {
   require_not_negative("step", static_cast<double>(state.step));
   const Busy busy(*this);
   Member& member = member_of(weight);
-  const bool has_moments = check_given(member, state);
+  const std::vector<StateTensor> parts = given_parts(member, state);
   run(member);
-  if (!has_moments) {
+  if (parts.empty()) {
     member.drop_state();
     if (control_.step(member.index()) != 0) control_.set_step(member.index(), 0);
     return;
   }
   if (source == Source::Saved) member.accept_weight();
   make_state(weight);
+  const StateSource source_form = StateSource::of(parts, member.share_begin());
+  std::vector<StateTensor> to_convert;
   for (const auto& [part, own] : member.state()) {
-    const at::Tensor given = state.find(part.key);
-    // A stock optimizer has no master, and spoils one that passes through it by casting it.
-    if (!is_moment(part) && (!given.defined() || given.dtype() != own.dtype())) {
-      own.zero_();
+    const at::Tensor given =
+        source_form.find(part.key) != nullptr ? state.find(part.key) : at::Tensor();
+    if (!given.defined() || (!part.is_moment() && given.dtype() != own.dtype())) {
+      to_convert.push_back({part, own});
     } else if (!own.is_set_to(given)) {
       own.copy_(own.is_alias_of(given) ? given.clone() : given);
     }
   }
+  fill_state(source_form, to_convert, member.values(), member.share_begin());
   control_.set_step(member.index(), state.step);
 }
 

@@ -4,6 +4,7 @@
 #include <absl/container/flat_hash_set.h>
 
 #include <twinmem/runtime/detail/model/open_runtimes.h>
+#include <twinmem/runtime/detail/optim/advice.h>
 #include <twinmem/runtime/detail/optim/deferred_updates.h>
 #include <twinmem/runtime/detail/optim/executors.h>
 #include <twinmem/runtime/detail/optim/kernels/cpu_loops.h>
@@ -90,7 +91,7 @@ DeferredUpdates::Member& DeferredUpdates::take_in(const at::Tensor& weight,
 void DeferredUpdates::add(const std::vector<UpdateGroup>& groups) {
   const Lock lock;
   for (const UpdateGroup& group : groups) {
-    for (const at::Tensor& weight : group.weights) take_in(weight, group.rule);
+    for (const at::Tensor& weight : group.weights) take_in(weight, group.rule).set_rule(group.rule);
   }
 }
 
@@ -118,6 +119,7 @@ void DeferredUpdates::attach(RuntimeCore& runtime) {
     op_bytes = bytes;
     largest = &member;
   }
+  advise_on_host_memory(runtime);
   if (largest != nullptr) runtime.check_training(growth, op_bytes, largest->weight());
   attached_ = runtime.weak_from_this();
   join(runtime);
@@ -129,6 +131,18 @@ void DeferredUpdates::join(RuntimeCore& runtime) {
   joined_.push_back(runtime.weak_from_this());
   runtime.add_client(shared_from_this());
   runtime.engine().add_client(shared_from_this());
+  advise_on_host_memory(runtime);
+}
+
+void DeferredUpdates::advise_on_host_memory(RuntimeCore& runtime) const {
+  std::vector<at::Tensor> weights;
+  std::int64_t state_bytes = 0;
+  for (const Member& member : members_) {
+    if (!member.weight().requires_grad()) continue;
+    weights.push_back(member.values());
+    state_bytes += member.state_bytes();
+  }
+  advise_8bit_state(runtime, weights, state_bytes);
 }
 
 void DeferredUpdates::watch(const at::Tensor& tensor, Member& member, Role role) {
@@ -145,10 +159,15 @@ void DeferredUpdates::watch_state(Member& member) {
   for (const StateTensor& each : member.state()) watch(each.tensor, member, Role::State);
 }
 
-void DeferredUpdates::bind(Member& member) {
+void DeferredUpdates::bind(Member& member, bool stepping) {
   const auto attached = attached_.lock();
-  member.bind(attached && !attached->closed() ? attached.get() : nullptr);
+  member.bind(attached && !attached->closed() ? attached.get() : nullptr, stepping);
   if (RuntimeCore* runtime = member.runtime()) join(*runtime);
+  if (!warned_of_cuts_ && member.cut_inside_granules()) {
+    warned_of_cuts_ = true;
+    log(LogLevel::Warning, "the ranks share ", member.name(), " in the middle of a block, so such ",
+        "weights keep fp32 state. Shard the model with the option whole_blocks");
+  }
   watch_state(member);
   control_.fit(member.weight().device(), std::ssize(members_));
 }
@@ -203,7 +222,7 @@ DeferredUpdates::Updates DeferredUpdates::prepare_updates(const std::vector<Upda
   }
   std::optional<c10::Device> device;
   for (auto& [member, update] : updates) {
-    bind(*member);
+    bind(*member, true);
     if (std::exchange(device, control_.device()).value_or(control_.device()) != control_.device()) {
       fail<InvalidArgumentError>("twinmem's optimizer needs all parameters on one device, but ",
                                  member->name(), " is on ", control_.device().str(),

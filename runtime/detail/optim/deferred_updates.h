@@ -73,7 +73,7 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   static std::shared_ptr<DeferredUpdates> create(StepOptions options);
   ~DeferredUpdates() override;
 
-  /// Takes in the weights that are new. `step` does so too.
+  /// Takes in the weights that are new, and notes the rules of all. `step` does so too.
   void add(const std::vector<UpdateGroup>& groups);
   /// Has `runtime` manage the weights that no runtime does. Throws if training will not fit.
   void attach(RuntimeCore& runtime);
@@ -92,8 +92,9 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   [[nodiscard]] double cpu_share() const;
   [[nodiscard]] bool tuning() const;
   [[nodiscard]] bool has(const at::Tensor& weight) const;
-  /// What the rule keeps for a weight that was added.
+  /// What the rule keeps for a weight that was added, and the forms that it can convert.
   [[nodiscard]] StateParts parts(const at::Tensor& weight);
+  [[nodiscard]] std::vector<StateParts> forms(const at::Tensor& weight);
   /// The tensors are live aliases. The moments come first.
   [[nodiscard]] WeightState state(const at::Tensor& weight);
   /// Brings the remainders that `state` has shown up to date with writes to their weights.
@@ -106,7 +107,9 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
     /// What `state` showed, which the user may have changed.
     Shown
   };
-  /// Copies the values in. With no moments, the weight starts afresh.
+  /// Throws InvalidArgumentError if `load_state` would refuse the state.
+  void check_state(const at::Tensor& weight, const WeightState& state);
+  /// Copies the values in, from any of the rule's forms. With no moments, the weight starts afresh.
   void load_state(const at::Tensor& weight, const WeightState& state, Source source);
   /// While the token lives, what is written to the weights belongs to the state that was loaded, so
   /// it clears no remainder. It lets the weights be loaded after the state.
@@ -168,7 +171,8 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   Member& member_of(const at::Tensor& weight);
   Member& take_in(const at::Tensor& weight, const std::shared_ptr<const UpdateRule>& rule);
   void join(RuntimeCore& runtime);
-  void bind(Member& member);
+  void advise_on_host_memory(RuntimeCore& runtime) const;
+  void bind(Member& member, bool stepping = false);
   void watch(const at::Tensor& tensor, Member& member, Role role);
   void watch_state(Member& member);
   void measure(Member& member, const at::Tensor& gradient);
@@ -200,6 +204,7 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   std::int64_t run_count_ = 0;
   int masters_kept_ = 0;
   bool busy_ = false;
+  bool warned_of_cuts_ = false;
 };
 
 }  // namespace twinmem::detail

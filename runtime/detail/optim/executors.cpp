@@ -26,7 +26,8 @@ UpdateJob job_for(const Slot& slot, const void* decided, std::uint32_t seed) {
                 .count = slot.values().numel(),
                 .weight_format = format_of(slot.values().scalar_type()),
                 .gradient_format = format_of(gradient.scalar_type()),
-                .seed = scramble(seed) + static_cast<std::uint32_t>(slot.index())};
+                .seed = scramble(seed) + static_cast<std::uint32_t>(slot.index()),
+                .share_begin = slot.share_begin()};
   for (std::size_t i = 0; i < slot.state().size(); ++i) {
     job.state[i] = slot.state()[i].tensor.data_ptr();
   }

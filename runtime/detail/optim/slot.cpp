@@ -39,17 +39,27 @@ Pins pinned(std::initializer_list<std::pair<at::Tensor, Access>> uses) {
   return pins;
 }
 
+/// A flat mask of 16-bit ones and zeros, read as another integer type without a copy.
+at::Tensor mask_as(const at::Tensor& mask, const at::Tensor& like) {
+  return mask.view(like.scalar_type()).slice(0, 0, std::nullopt, 2 / like.element_size());
+}
+
 /// `Slot::reconcile` for when no tensor can be brought to the device.
 void reconcile_on_cpu(const at::Tensor& before, const at::Tensor& values,
                       const at::Tensor& remainder) {
   if (!remainder.defined()) return;
   const at::Tensor mask = copy_out(before).view(at::kShort);
   if (before.scalar_type() == c10::kShort) mask.eq_(copy_out(values).view(at::kShort));
-  copy_in(remainder, copy_out(remainder).mul_(mask));
+  copy_in(remainder, copy_out(remainder).mul_(mask_as(mask, remainder)));
 }
 
 bool among(const StateParts& parts, const StatePart& part) {
   return std::find(parts.begin(), parts.end(), part) != parts.end();
+}
+
+std::optional<Share> share_of(const at::Tensor& weight) {
+  const std::shared_ptr<Distribution> ranks = distribution_of(weight);
+  return ranks ? ranks->share_of(weight) : std::nullopt;
 }
 
 }  // namespace
@@ -91,16 +101,39 @@ void Slot::check(const UpdateRule& rule) const {
            "]. Make a new optimizer after resizing a parameter");
   };
   if (weight_.grad().sizes() != weight_.sizes()) refuse_shape(weight_.grad());
-  const StateParts wanted = rule.parts(type);
-  for (const auto& [part, tensor] : state_) {
+  const std::vector<StateParts> forms = rule.forms(type);
+  for (const auto& each : state_) {
+    const auto& [part, tensor] = each;
     if (part.role != Role::Moment) continue;
-    if (!among(wanted, part))
+    if (std::ranges::none_of(forms, [&](const StateParts& form) { return among(form, each.part); }))
       refuse("its group's rule does not keep the ", part.key, " that it has");
     if (tensor.sizes() != shape_of(part, weight_.sizes())) refuse_shape(tensor);
   }
 }
 
-void Slot::bind(RuntimeCore* fallback) {
+std::shared_ptr<const UpdateRule> Slot::chosen_rule() const {
+  const std::optional<Share> share = share_of(weight_);
+  const auto other = share ? group_rule_->stand_in(c10::multiply_integers(share->whole_shape),
+                                                   share->granule % group_rule_->granule() == 0)
+                           : group_rule_->stand_in(weight_.numel(), weight_.is_contiguous());
+  return other ? other : group_rule_;
+}
+
+void Slot::set_rule(std::shared_ptr<const UpdateRule> rule) {
+  group_rule_ = std::move(rule);
+  if (!pending && state_.empty()) rule_ = chosen_rule();
+}
+
+bool Slot::cut_inside_granules() const {
+  const std::optional<Share> share = rule_ != group_rule_ ? share_of(weight_) : std::nullopt;
+  return share && !group_rule_->stand_in(c10::multiply_integers(share->whole_shape), true);
+}
+
+std::int64_t Slot::share_begin() const {
+  return share_of(weight_).value_or(Share{}).begin;
+}
+
+void Slot::bind(RuntimeCore* fallback, bool stepping) {
   RuntimeCore* owner = locate(weight_) ? runtime_of(weight_) : runtime();
   if (owner == nullptr) owner = fallback;
   if (owner == nullptr || weight_.numel() == 0) {
@@ -110,7 +143,7 @@ void Slot::bind(RuntimeCore* fallback) {
   }
   runtime_ = owner->weak_from_this();
   if (!locate(weight_) ||
-      (owner->trains_here() && weight_.grad().defined() && !locate(weight_.grad()))) {
+      (stepping && owner->trains_here() && weight_.grad().defined() && !locate(weight_.grad()))) {
     owner->take_weights({weight_});
   }
   const bool comparable = values().dtype() == weight_.dtype() && same_layout(values(), weight_);
@@ -219,8 +252,25 @@ void Slot::drop_state() {
   values_before_.reset();
 }
 
-/// Gives the state the device, the layout and the runtime that the weight has now.
+/// Takes the rule that suits the weight as it is now, and converts the state if that keeps other
+/// parts. If memory runs out, all stays as it was.
+void Slot::follow_rule() {
+  std::shared_ptr<const UpdateRule> rule = chosen_rule();
+  const StateParts wanted = rule->parts(values().scalar_type());
+  if (has_state() && wanted != parts()) {
+    reconcile();
+    std::vector<StateTensor> converted;
+    for (const StatePart& part : wanted)
+      converted.push_back({part, make_part(part, Place::Device)});
+    fill_state(StateSource::of(state_, share_begin()), converted, values(), share_begin());
+    state_ = std::move(converted);
+  }
+  rule_ = std::move(rule);
+}
+
+/// Gives the state the form, the device, the layout and the runtime that the weight has now.
 void Slot::conform_state() {
+  follow_rule();
   const StateParts wanted = parts();
   std::erase_if(state_, [&](const StateTensor& each) { return !among(wanted, each.part); });
   RuntimeCore* owner = runtime();
@@ -266,7 +316,7 @@ void Slot::reconcile() try {
   }
   if (const at::Tensor low_bits = remainder(); low_bits.defined()) {
     const Pins pins = pinned({{values_before_, Access::Read}, {low_bits, Access::Write}});
-    raw_elements(low_bits, low_bits.scalar_type()).mul_(values_before_.view(at::kShort));
+    raw_elements(low_bits, low_bits.scalar_type()).mul_(mask_as(values_before_, low_bits));
   }
   values_before_.reset();
 } catch (const OutOfMemoryError&) {

@@ -9,7 +9,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <twinmem/runtime/detail/model/runtime_core.h>
-#include <twinmem/runtime/detail/optim/rules/rule.h>
+#include <twinmem/runtime/detail/optim/state_source.h>
 
 namespace twinmem::detail {
 
@@ -26,17 +26,13 @@ struct PendingUpdate {
   std::int64_t returned_slices = 0;
 };
 
-/// A part of a weight's state, and the tensor that holds it.
-struct StateTensor {
-  StatePart part;
-  at::Tensor tensor;
-};
-
 /// One parameter with its optimizer state. Calls need the Lock.
 class Slot {
  public:
   Slot(at::Tensor weight, std::int64_t index, std::shared_ptr<const UpdateRule> rule)
-      : weight_(std::move(weight)), index_(index), rule_(std::move(rule)) {}
+      : weight_(std::move(weight)), index_(index) {
+    set_rule(std::move(rule));
+  }
 
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }
   /// Its place among the optimizer's parameters.
@@ -49,11 +45,17 @@ class Slot {
   [[nodiscard]] const std::shared_ptr<const UpdateRule>& rule() const { return rule_; }
   /// Throws unless `rule` can update the weight with its gradient and its present state.
   void check(const UpdateRule& rule) const;
-  void set_rule(std::shared_ptr<const UpdateRule> rule) { rule_ = std::move(rule); }
+  /// Gives it the rule of its group. If there is state, that or its stand-in takes effect at the
+  /// next `bind`, which converts the state if it must.
+  void set_rule(std::shared_ptr<const UpdateRule> rule);
+  /// Whether a stand-in is needed only because ranks share the weight inside its granules.
+  [[nodiscard]] bool cut_inside_granules() const;
+  /// The place of this rank's share in the whole weight, or zero.
+  [[nodiscard]] std::int64_t share_begin() const;
 
   /// Follows the weight to the storage that it has now. If no runtime manages that, `fallback`
-  /// does.
-  void bind(RuntimeCore* fallback);
+  /// does. Only a step has it take the gradient in too, since reading must work with memory full.
+  void bind(RuntimeCore* fallback, bool stepping);
   void unbind();
   /// The storage that `bind` found. Updates go there, whatever is assigned to the weight later.
   [[nodiscard]] const at::Tensor& values() const { return values_.defined() ? values_ : weight_; }
@@ -93,11 +95,14 @@ class Slot {
 
  private:
   at::Tensor make_part(const StatePart& part, Place place);
+  [[nodiscard]] std::shared_ptr<const UpdateRule> chosen_rule() const;
+  void follow_rule();
   void conform_state();
   void follow_version();
 
   at::Tensor weight_;
   std::int64_t index_;
+  std::shared_ptr<const UpdateRule> group_rule_;
   std::shared_ptr<const UpdateRule> rule_;
   std::weak_ptr<RuntimeCore> runtime_;
   at::Tensor values_;

@@ -32,8 +32,9 @@ struct Layout {
 
 /// Packs `items` in their order. Without `chunk_bytes`, it takes the size that wastes least among
 /// those that suit the total. No limit enters, since the order of a sum over ranks depends on where
-/// in a chunk an element lies, and placement must not change a result.
+/// in a chunk an element lies, and placement must not change a result. With
+/// `whole_blocks`, ranks share an item of 4 KiB or more only at multiples of 128 of its elements.
 Layout plan_layout(std::span<const LayoutItem> items, int ranks,
-                   std::optional<std::int64_t> chunk_bytes);
+                   std::optional<std::int64_t> chunk_bytes, bool whole_blocks = false);
 
 }  // namespace twinmem::detail

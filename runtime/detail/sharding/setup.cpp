@@ -91,8 +91,8 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
     if (sharding.chunk_size)
       chunk_bytes = sharding.chunk_size->bytes_of(bytes_of_weights(model, false));
     const Lock lock;
-    weights =
-        std::make_unique<ShardedWeights>(model.weights, group->rank(), group->size(), chunk_bytes);
+    weights = std::make_unique<ShardedWeights>(model.weights, group->rank(), group->size(),
+                                               chunk_bytes, sharding.whole_blocks);
   });
   check_same_model(*group, *weights, model);
   const HostAllowance host = divide_host(*group, bytes_of_weights(model, true));

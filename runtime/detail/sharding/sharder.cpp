@@ -116,7 +116,7 @@ void Sharder::release_spare_pins() {
 std::optional<Share> Sharder::share_of(const at::Tensor& parameter) const {
   const ShardedWeight* weight = model_->find(parameter);
   if (weight == nullptr) return std::nullopt;
-  return Share{weight->sizes, weight->begin, weight->end};
+  return Share{weight->sizes, weight->begin, weight->end, weight->granule};
 }
 
 bool Sharder::concerns(const OpCall& call) const {

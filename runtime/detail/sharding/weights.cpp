@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include <absl/strings/str_join.h>
 
@@ -61,8 +62,8 @@ void ShardedWeight::unseal() const {
 }
 
 ShardedWeights::ShardedWeights(const std::vector<NamedTensor>& named, int rank, int ranks,
-                               std::optional<std::int64_t> wanted_chunk_bytes)
-    : ranks_(ranks) {
+                               std::optional<std::int64_t> wanted_chunk_bytes, bool whole_blocks)
+    : ranks_(ranks), whole_blocks_(whole_blocks) {
   std::vector<LayoutItem> items;
   for (const auto& [name, tensor] : named) {
     check_dense(tensor, text("sharding ", name).c_str());
@@ -84,7 +85,7 @@ ShardedWeights::ShardedWeights(const std::vector<NamedTensor>& named, int rank, 
   }
   check_no_overlap(weights);
 
-  const Layout layout = plan_layout(items, ranks, wanted_chunk_bytes);
+  const Layout layout = plan_layout(items, ranks, wanted_chunk_bytes, whole_blocks);
   chunk_bytes = layout.chunk_bytes;
   for (const ChunkLayout& planned : layout.chunks) {
     const ShardedWeight& first = weights[planned.items.front()];
@@ -96,6 +97,10 @@ ShardedWeights::ShardedWeights(const std::vector<NamedTensor>& named, int rank, 
       weight.place = place;
       weight.offset = planned.offsets_bytes[place] / weight.parameter.element_size();
       std::tie(weight.begin, weight.end) = range_of(weight, rank);
+      for (int other = 1; other < ranks; ++other) {
+        const std::int64_t cut = range_of(weight, other).first;
+        if (cut < weight.numel) weight.granule = std::gcd(weight.granule, cut);
+      }
       chunk.weights.push_back(&weight);
     }
   }
@@ -115,7 +120,7 @@ std::pair<std::int64_t, std::int64_t> ShardedWeights::range_of(const ShardedWeig
 }
 
 std::string ShardedWeights::describe() const {
-  std::string lines;
+  std::string lines = whole_blocks_ ? "the option whole_blocks\n" : "";
   for (const ShardedWeight& weight : weights) {
     lines +=
         text(weight.name, " [", absl::StrJoin(weight.sizes, ", "), "] of ",

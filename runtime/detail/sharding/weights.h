@@ -23,6 +23,8 @@ struct ShardedWeight {
   at::Tensor share;
   std::int64_t begin = 0;
   std::int64_t end = 0;
+  /// See `Share`.
+  std::int64_t granule = 0;
 
   std::vector<std::int64_t> sizes;
   /// As they were before, for giving the model back.
@@ -59,7 +61,7 @@ class ShardedWeights {
  public:
   /// Changes no tensor. Throws InvalidArgumentError for a model that cannot be cut.
   ShardedWeights(const std::vector<NamedTensor>& named, int rank, int ranks,
-                 std::optional<std::int64_t> wanted_chunk_bytes);
+                 std::optional<std::int64_t> wanted_chunk_bytes, bool whole_blocks);
   ShardedWeights(const ShardedWeights&) = delete;
   ShardedWeights& operator=(const ShardedWeights&) = delete;
 
@@ -77,6 +79,7 @@ class ShardedWeights {
 
  private:
   int ranks_;
+  bool whole_blocks_;
   absl::flat_hash_map<TensorKey, std::size_t> indices_;
 };
 

@@ -14,6 +14,7 @@ namespace {
 constexpr std::int64_t kMostSlabBytes = std::int64_t{2} << 20;
 /// Under a small limit, slabs are this part of it, so that their unused ends do not eat it up.
 constexpr std::int64_t kSlabsPerLimit = 64;
+constexpr std::int64_t kLeastBuffersInSlab = 8;
 constexpr std::int64_t kLeastOwnMappingBytes = std::int64_t{256} << 10;
 constexpr std::int64_t kClassesPerDoubling = 16;
 /// Left to the rest of the process, so that it gets an error from us and not a kill from the
@@ -122,8 +123,10 @@ std::unique_ptr<HostBuffer> HostArena::make(std::int64_t bytes) {
   }
   // A slab holds a whole number of such buffers, since more of the same size are likely to come.
   const std::int64_t usual = small ? std::min(kMostSlabBytes, limit_bytes_ / kSlabsPerLimit) : 0;
-  const std::int64_t mapped =
-      round_up(std::max<std::int64_t>(usual / bytes, 1) * bytes, host_page_bytes());
+  // Slabs of a few buffers would save little, and could not be given back while partly in use.
+  const bool alone = bytes % host_page_bytes() == 0 && usual / bytes < kLeastBuffersInSlab;
+  const std::int64_t count = alone ? 1 : std::max<std::int64_t>(usual / bytes, 1);
+  const std::int64_t mapped = round_up(count * bytes, host_page_bytes());
   if (!make_room(mapped)) return nullptr;
   char* data = map(mapped);
   if (mapped - bytes > slab_left_bytes_) {
@@ -153,7 +156,7 @@ HostArena::Lease HostArena::allocate(std::int64_t bytes, Fit fit) {
         limit_bytes_ - mapped_bytes_ < unmapped_room_bytes()
             ? text("host_limit is ", format_bytes(limit_bytes_))
             : text("only ", format_bytes(available_host_bytes()), " of RAM is available"),
-        ". Allow more host memory or more device memory");
+        ". Allow more host memory or more device memory", advice_);
   }
   buffer->loose = loose;
   ++mappings_.at(buffer->mapping).leases;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include <absl/container/btree_map.h>
@@ -64,6 +65,9 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
   [[nodiscard]] static std::int64_t bytes_for(std::int64_t bytes, std::int64_t typical_bytes);
   /// How much more the machine can spare, whatever the limit.
   [[nodiscard]] static std::int64_t unmapped_room_bytes();
+  /// The text that ends its errors.
+  void set_advice(std::string advice) { advice_ = std::move(advice); }
+  [[nodiscard]] const std::string& advice() const { return advice_; }
   [[nodiscard]] std::int64_t limit_bytes() const { return limit_bytes_; }
   [[nodiscard]] std::int64_t mapped_bytes() const { return mapped_bytes_; }
 
@@ -84,6 +88,7 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
 
   std::shared_ptr<DeviceState> device_;
   std::int64_t limit_bytes_;
+  std::string advice_;
   absl::flat_hash_map<char*, Mapping> mappings_;
   /// Both are by size.
   FreeBuffers free_exact_;

@@ -71,6 +71,6 @@ def test_python_and_cpp_resume_each_others_checkpoints(device, resume_in_cpp, tm
 
 def test_cpp_refuses_the_checkpoint_of_another_optimizer(device, resume_in_cpp, tmp_path):
     model = nn.Linear(8, 8).bfloat16()
-    with twinmem.manage(model, torch.optim.AdamW(model.parameters()), device) as rt:
+    with twinmem.manage(model, torch.optim.RMSprop(model.parameters()), device) as rt:
         rt.save(tmp_path)
-    assert "of a torch AdamW, not a twinmem AdamW" in resume_in_cpp(tmp_path).stderr
+    assert "of a torch RMSprop, not a twinmem AdamW" in resume_in_cpp(tmp_path).stderr

@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored of twinmem's AdamW resumes with the bits that it then went on with."""
+"""What each version stored of twinmem's optimizers resumes with the bits it then went on with."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import twinmem
+from support import TORCH_DEVICE
 
 DATA = Path(__file__).parents[2] / "data"
 
@@ -49,3 +50,21 @@ def test_adamw_of_version_1_resumes(device, resume):
         ]
         assert optimizer.loss_scale == 262144
         assert optimizer.state[model.bias]["step"] == 4
+
+
+def test_8_bit_state_of_version_1_resumes():
+    saved = torch.load(DATA / "adamw8bit-state-dict-v1.pt")
+    weight = nn.Parameter(saved["weight"].to(TORCH_DEVICE))
+    optimizer = twinmem.optim.AdamW8bit([weight])
+    optimizer.load_state_dict(saved["optimizer"])
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    master = optimizer.master_weight(weight)
+    assert master[[0, 1, 4095]].tolist() == [
+        -0.96160888671875,
+        -0.9625091552734375,
+        0.9925079345703125,
+    ]
+    assert master.view(torch.int32).sum() == -103129689344
+    sums = [part.long().sum().item() for part in optimizer.state[weight].values()]
+    assert sums == [4, 243394, 474887, 31237866128, 4051]

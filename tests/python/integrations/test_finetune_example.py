@@ -40,6 +40,15 @@ def test_a_built_in_shape_trains_to_the_same_bits(finetune, options, optimizer, 
     assert re.search(r"loss [\d.]+, [\d,]+ tokens/s, memory [\d.]+ .iB, moved [\d.]+ MiB", bar)
 
 
+def test_8_bit_state_trains_to_the_same_bits_in_less_memory(finetune):
+    peaks = []
+    for optimizer in ("twinmem", "adamw8bit"):
+        code, output, _ = finetune("--optimizer", optimizer, "--dtype", "bfloat16", "--compare")
+        assert code == 0
+        peaks.append(float(re.search(r"Peak on the device: ([\d.]+) MiB", output)[1]))
+    assert peaks[1] < 0.55 * peaks[0]
+
+
 def test_a_folder_trains_and_is_saved(finetune, tmp_path):
     from transformers import AutoModelForCausalLM, ByT5Tokenizer
 

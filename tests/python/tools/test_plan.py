@@ -211,6 +211,20 @@ def test_a_name_on_the_hub():
     assert twinmem.plan("distilbert/distilgpt2", "4GiB", 1024).parameters == 81_912_576
 
 
+def test_8_bit_state_halves_the_model_data(run, small):
+    options = [small, "--memory-limit", "768MiB", "--tokens", "512", "--host-limit", "384MiB"]
+    code, out, _ = run(*options)
+    assert code == 3
+    assert "--optimizer adamw8bit" in out
+    code, out, _ = run(*options, "--optimizer", "adamw8bit", "--json")
+    answer = json.loads(out)
+    assert code == 0
+    total = sum(size for homes in answer["homes"].values() for size in homes.values())
+    assert total / answer["parameters"] == pytest.approx(7.03, abs=0.01)
+    with pytest.raises(twinmem.InvalidArgumentError, match="adamw or adamw8bit, not 'sgd'"):
+        twinmem.plan(small, "1GiB", 512, optimizer="sgd")
+
+
 class TestActivations:
     WIDE = SMALL | {"vocab_size": 64_000, "num_hidden_layers": 2}
 

@@ -29,6 +29,9 @@ OPTIMIZERS = {
     "twinmem": lambda weights, **options: twinmem.optim.AdamW(
         weights, lr=0.01, max_grad_norm=0.5, **options
     ),
+    "twinmem 8-bit": lambda weights, **options: twinmem.optim.AdamW8bit(
+        weights, lr=0.01, max_grad_norm=0.5, **options
+    ),
 }
 
 shrink = torch.compile(lambda weight: weight.mul_(0.75).add_(0.01), dynamic=False)
@@ -43,7 +46,8 @@ class Block(nn.Module):
     def __init__(self, kind):
         super().__init__()
         self.kind = kind
-        inner = 2 * WIDTH if kind == "wide" else WIDTH
+        # A wide block is large enough for 8-bit state, and its last block of that is short.
+        inner = 4 * WIDTH + 1 if kind == "wide" else WIDTH
         self.first = nn.Linear(WIDTH, inner, bias=kind != "bare")
         self.second = {
             "wide": lambda: nn.Linear(inner, WIDTH),
@@ -129,7 +133,7 @@ programs = st.builds(
     Program,
     blocks=st.lists(st.sampled_from(kinds), min_size=1, max_size=5),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
-    optimizer=st.sampled_from(["twinmem", *OPTIMIZERS]),
+    optimizer=st.sampled_from(["twinmem", "twinmem 8-bit", *OPTIMIZERS]),
     limit=st.sampled_from([6, 7.5, 12, 100]),
     policy=st.sampled_from(["auto", "lru", "cpu", "gemini", "evict all"]),
     cpu_share=st.sampled_from([0, 0.5, 1]),
@@ -146,7 +150,7 @@ class Run:
         torch.manual_seed(0)
         self.program, self.limited = program, limited
         self.model = Net(program.blocks).to(TORCH_DEVICE, program.dtype)
-        self.deferred = program.optimizer == "twinmem"
+        self.deferred = program.optimizer.startswith("twinmem")
         options = {"cpu_share": program.cpu_share if limited else 0} if self.deferred else {}
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = OPTIMIZERS[program.optimizer](trained, **options)

@@ -100,6 +100,11 @@ def test_queued_updates_run_although_the_host_is_full(device, way_out, tmp_path)
         optimizer.zero_grad()
         with pytest.raises(twinmem.HostMemoryError):
             mlp_loss(model)
+        # Looking at the state must not take in gradients, for which there is no room.
+        for weight in model.parameters():
+            weight.grad = torch.ones(weight.shape, device=TORCH_DEVICE)
+        assert len(optimizer.state) == len(expected)
+        model.zero_grad()
         assert_same_bits(way_out(model, rt, tmp_path), expected)
 
 

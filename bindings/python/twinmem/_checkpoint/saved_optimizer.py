@@ -18,8 +18,10 @@ from torch.optim import Optimizer
 from twinmem import _core
 from twinmem._checkpoint.plain_data import Node, Shelf, decode, encode
 from twinmem._errors import InvalidArgumentError
-from twinmem._optim.deferred import DeferredOptimizer
+from twinmem._optim.deferred import DeferredOptimizer, restorable
 from twinmem._optim.late_weights import just_loaded
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _entry(
@@ -121,9 +123,9 @@ class RestoredOptimizer:
         self._shelf = shelf
         self._present = _python_state(optimizer)
         entry = _entry(optimizer, role, index, [{} for _ in optimizer.param_groups])
-        names, settings = restoration.add_optimizer(entry)
+        names, settings, converted_steps = restoration.add_optimizer(entry)
         self._settings = [
-            {key: decode(node, shelf.fetch) for key, node in json.loads(group).items()}
+            {key: decode(node, shelf.fetch) for key, node in restorable(json.loads(group)).items()}
             for group in settings
         ]
         self._states: dict[Any, Any] = dict(decode(saved.get("shared_state", []), shelf.fetch))
@@ -132,9 +134,14 @@ class RestoredOptimizer:
                 self._states[key] = value
         #: The tensors of a weight's size, with their names. Until `_reserve` they have no memory.
         self._large: list[tuple[torch.Tensor, Any, str]] = []
-        for weight, name in _named_weights(optimizer, names).items():
-            for key, node in saved["state"].get(name, ()):
-                self._plan(weight, name, decode(key, shelf.fetch), node)
+        #: The weights whose moments the core converts from those of one of twinmem's optimizers.
+        self._converted: list[torch.Tensor] = []
+        if converted_steps is not None:
+            self._plan_conversion(names, converted_steps)
+        else:
+            for weight, name in _named_weights(optimizer, names).items():
+                for key, node in saved["state"].get(name, ()):
+                    self._plan(weight, name, decode(key, shelf.fetch), node)
         restoration.add(shelf.pieces)
         restoration.check(self._large_pieces())
         restoration.on_reserve(self._reserve)
@@ -152,6 +159,19 @@ class RestoredOptimizer:
             value = decode(node, self._shelf.fetch)
         self._states.setdefault(weight, {})[key] = value
 
+    def _plan_conversion(self, names: list[list[str]], steps: Mapping[str, int]) -> None:
+        """Lays the state out as PyTorch's Adam would."""
+        for group, own in zip(self._optimizer.param_groups, names, strict=True):
+            if group["amsgrad"]:
+                raise InvalidArgumentError("the checkpoint has no state for amsgrad")
+            for weight, name in zip(group["params"], own, strict=True):
+                if name in steps:
+                    device = weight.device if group["fused"] or group["capturable"] else "cpu"
+                    count = torch.tensor(steps[name], dtype=torch.float32, device=device)
+                    moments = {key: torch.empty_like(weight, device="meta") for key in _MOMENTS}
+                    self._states[weight] = {"step": count} | moments
+                    self._converted.append(weight)
+
     def _large_pieces(self) -> list[_core.Piece]:
         return [
             _core.Piece(self._shelf.section, [name], self._states[weight][key], follows=weight)
@@ -159,17 +179,25 @@ class RestoredOptimizer:
         ]
 
     def _reserve(self) -> None:
-        """Finds memory for the state: what the optimizer has, or else new memory on the host."""
         for weight, key, _ in self._large:
-            wanted = self._states[weight][key]
-            present = self._present.get(weight, {}).get(key)
-            if torch.is_tensor(present) and _same_type(present, wanted):
-                self._states[weight][key] = present
-            elif self._core.holds(weight) and weight.dim() > 0:
-                self._core.place_state(weight, str(key), wanted)
-            else:
-                self._states[weight][key] = torch.empty_like(wanted, device=weight.device)
+            self._find_memory(weight, key)
         self._restoration.add(self._large_pieces())
+        for weight in self._converted:
+            first, second = (self._find_memory(weight, key) for key in _MOMENTS)
+            self._restoration.add_moments(weight, first, second)
+
+    def _find_memory(self, weight: torch.Tensor, key: Any) -> torch.Tensor:
+        """What the optimizer has, or else new memory on the host."""
+        state = self._states[weight]
+        present = self._present.get(weight, {}).get(key)
+        if torch.is_tensor(present) and _same_type(present, state[key]):
+            state[key] = present
+        elif self._core.holds(weight) and weight.dim() > 0:
+            self._core.place_state(weight, str(key), state[key])
+        else:
+            state[key] = torch.empty_like(state[key], device=weight.device)
+        found: torch.Tensor = state[key]
+        return found
 
     def _finish(self) -> None:
         optimizer = self._optimizer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -67,6 +68,11 @@ def step_options(
     )
 
 
+def restorable(group: Group) -> Group:
+    """A saved group without what says how the optimizer that loads it is built."""
+    return {key: value for key, value in group.items() if key not in ("params", "fp32_state")}
+
+
 class DeferredOptimizer(internals.ScaleAwareOptimizer):
     """All of an optimizer but its rule, which a subclass gives in `_rule`."""
 
@@ -99,7 +105,8 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
         with_rules = self._with_rules(groups)
         self._core.add(with_rules)
         for _, rule in with_rules:
-            self._state.learn(part for dtype in _WEIGHT_TYPES for part in rule.parts(dtype))
+            for dtype in _WEIGHT_TYPES:
+                self._state.learn(itertools.chain(*rule.forms(dtype)))
 
     def _weights(self) -> list[torch.Tensor]:
         """All weights. The core learns of any that were put straight into `param_groups`."""
@@ -173,14 +180,19 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
     def master_weight(self, weight: torch.Tensor) -> torch.Tensor:
         """A copy of `weight` with all the fp32 precision that the optimizer keeps for it."""
         parts = dict(self._core.state(weight)[1])
-        extra = parts.get("master" if weight.dtype == torch.float16 else "remainder")
+        extra = parts.get("master", parts.get("remainder"))
         wide = weight.detach().to(torch.float32, copy=True)
         if extra is None:
             return wide
-        if weight.dtype == torch.float16:
+        if extra.is_floating_point():
             extra = extra.clone()
             return torch.where(extra.half() == wide, extra, wide)
-        joined = (wide.view(torch.int32) + extra).view(torch.float32)
+        if weight.dtype == torch.float16:
+            # The remainder counts 256ths of the weight's last place.
+            power = (wide.view(torch.int32) & 0x7F800000).view(torch.float32)
+            return wide + extra * power.clamp(2**-14, 2**15) * 2**-18
+        low_bits = extra.int() * (256 if extra.dtype == torch.int8 else 1)
+        joined = (wide.view(torch.int32) + low_bits).view(torch.float32)
         # As in the update: an unseen write can leave a negative remainder beside a zero.
         return torch.where(joined.signbit() == wide.signbit(), joined, wide)
 
@@ -216,7 +228,7 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
         return saved | {"twinmem": progress}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes a state dict of this class or of its stock twin, before or after the weights."""
+        """Takes a state dict of any Adam of twinmem's or PyTorch's, before or after the weights."""
         saved = dict(state_dict)
         for hook in internals.load_pre_hooks(self):
             saved = hook(self, saved) or saved
@@ -227,9 +239,10 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
                 f"the state dict has groups of {sizes[0]} parameters, not {sizes[1]}"
             )
         merged = [
-            self._loaded_group(own | copy.deepcopy(group) | {"params": own["params"]})
+            self._loaded_group(own | copy.deepcopy(restorable(group)))
             for own, group in zip(self.param_groups, groups, strict=True)
         ]
+        self._take_in(self.param_groups)
         state = dict(saved["state"])
         for group, (weights, rule) in zip(groups, self._with_rules(merged), strict=True):
             for key, weight in zip(group["params"], weights, strict=True):
@@ -252,12 +265,16 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
         self, saved: Mapping[str, Any], key: object, weight: torch.Tensor, rule: _core.UpdateRule
     ) -> dict[str, Any]:
         """One weight's saved state, with the user's own tensors copied to where the weight is."""
-        for part in rule.parts(weight.dtype) if any(map(self._state.is_core_key, saved)) else ():
-            shape = part.shape(weight.shape)
-            if part.is_moment and getattr(saved.get(part.key), "shape", None) != tuple(shape):
+        own = [(name, value) for name, value in saved.items() if self._state.is_core_key(name)]
+        forms = [[part for part in form if part.is_moment] for form in rule.forms(weight.dtype)]
+        moments = next((form for form in forms if form[0].key in saved), forms[0])
+        for part in moments if own else ():
+            shape, found = part.shape(weight.shape), getattr(saved.get(part.key), "shape", None)
+            if found is None or (part.elements_per_item == 1 and found != tuple(shape)):
                 raise InvalidArgumentError(
                     f"the state dict has no {part.key} of the shape {shape} for parameter {key}"
                 )
+        self._core.check_state(weight, [pair for pair in own if torch.is_tensor(pair[1])])
         return {
             name: value.to(weight.device, copy=True)
             if torch.is_tensor(value) and not self._state.is_core_key(name)

@@ -116,6 +116,10 @@ class StateView:
     def is_core_key(self, key: object) -> bool:
         return key == "step" or key in self._parts
 
+    def elements_per_item(self, key: str) -> int:
+        """More than 1 for a part with an item for each block of elements."""
+        return self._parts[key].elements_per_item if key in self._parts else 1
+
     @_locked
     def get(self) -> Any:
         if self._shown:

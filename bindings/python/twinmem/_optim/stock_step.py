@@ -125,12 +125,17 @@ class ManagedStep:
 
     def _check_room(self) -> None:
         sizes, op_bytes, largest = [], 0, None
+        weights, state_bytes = [], 0
         for group in self.optimizer.param_groups:
             at_once = 2 + (self._copies(group) if group.get("fused") else 0)
             for weight in (weight for weight in group["params"] if weight.requires_grad):
                 sizes += [weight.nbytes] * ((weight.grad is None) + self._copies(group))
+                weights.append(weight)
+                state_bytes += weight.nbytes * self._copies(group)
                 if weight.nbytes * at_once > op_bytes:
                     op_bytes, largest = weight.nbytes * at_once, weight
+        if isinstance(self.optimizer, torch.optim.Adam):
+            _core.advise_8bit_state(self._core, weights, state_bytes)
         if largest is not None:
             self._core.check_training(sizes, op_bytes, largest)
 

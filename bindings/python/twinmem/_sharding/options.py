@@ -9,13 +9,16 @@ from twinmem._traces import Size
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sharding:
-    """Options for `manage(..., process_group=...)`. All ranks must give the same `chunk_size`.
+    """Options for `manage(..., process_group=...)`. The last two must be the same on all ranks.
 
     Attributes:
         keep_gathered: Keep weights whole from their first use until the step, as ZeRO-2 does.
         chunk_size: How much is gathered or reduced at once: a size, or a fraction of the weights.
             By default, the size that wastes least.
+        whole_blocks: Share each weight out in whole blocks, which `AdamW8bit` needs for its 8-bit
+            state. It is on anyway if `manage` is given that optimizer.
     """
 
     keep_gathered: bool = False
     chunk_size: Size | None = None
+    whole_blocks: bool = False

@@ -26,6 +26,7 @@ from twinmem._sharding.step import ShardedStep, check_elementwise
 from twinmem._tensors import tensors_to_use
 from twinmem._torch.internals import has_post_accumulate_hooks
 from twinmem._traces import PathLike
+from twinmem.optim import AdamW8bit
 
 
 class ShardedRuntime(Runtime):
@@ -239,6 +240,7 @@ def manage_sharded(
     weights, buffers = list(model.named_parameters()), list(model.named_buffers())
     _check_no_gradient_hooks(weights)
     chosen = dataclasses.asdict(sharding or Sharding())
+    chosen["whole_blocks"] |= optimizer is not None and isinstance(unwrapped(optimizer), AdamW8bit)
     sharded = _core.ShardedRuntime(weights, buffers, process_group, **options, **chosen)
     runtime = ShardedRuntime(sharded, model)
     failure: BaseException | None = None

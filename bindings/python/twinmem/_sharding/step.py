@@ -74,13 +74,18 @@ class ShardedStep:
                 if owned is not None and torch.is_tensor(value) and key != "step":
                     yield weight, owned, state, key
 
+    def _block(self, key: str) -> int:
+        """The elements of a weight that one item of its state stands for."""
+        own = isinstance(self.optimizer, DeferredOptimizer) and self.optimizer._state
+        return own.elements_per_item(key) if own else 1
+
     def cut_state(self) -> Callable[[], None]:
         """Cuts state that was made for whole weights. The result undoes that."""
         old = []
         for weight, (begin, end), state, key in self._states():
-            if state[key].shape == weight.shape and weight.shape != (end - begin,):
+            share = _cut(state[key], weight, begin, end, self._block(key))
+            if share is not None:
                 old.append((state, key, state[key]))
-                share = state[key].reshape(-1)[begin:end].clone()
                 # The runtime moves state to the device, but has no need to manage an empty share.
                 state[key] = share if end > begin else share.to(weight.device)
 
@@ -93,8 +98,13 @@ class ShardedStep:
     def whole_state(self) -> State:
         """The state with all ranks' shares joined. It is a collective."""
         whole = {weight: dict(state) for weight, state in self.optimizer.state.items()}
-        for weight, _, state, key in self._states():
-            if state[key].dim() == 1:
+        for weight, (begin, end), state, key in self._states():
+            if (block := self._block(key)) > 1:
+                spread = state[key].repeat_interleave(block)[: end - begin]
+                whole[weight][key] = (
+                    self._sharded.assemble(weight, spread).view(-1)[::block].clone()
+                )
+            elif state[key].dim() == 1:
                 whole[weight][key] = self._sharded.assemble(weight, state[key])
         return whole
 
@@ -151,19 +161,36 @@ class ShardedStep:
         for index, weight in zip(saved, self.weights(), strict=False):
             if index in states and (owned := self._sharded.share_range(weight)) is not None:
                 states[index] = {
-                    key: _share_of(value, weight, *owned) if key != "step" else value
+                    key: value
+                    if key == "step"
+                    else _share_of(value, weight, *owned, self._block(key))
                     for key, value in states[index].items()
                 }
         self._on_shares(load, {**state_dict, "state": states})
 
 
-def _share_of(value: object, weight: torch.Tensor, begin: int, end: int) -> object:
+def _items(begin: int, end: int, block: int) -> range:
+    return range(begin // block, -(-end // block)) if end > begin else range(0)
+
+
+def _cut(
+    value: torch.Tensor, weight: torch.Tensor, begin: int, end: int, block: int
+) -> torch.Tensor | None:
+    """This rank's part of state for the whole weight. None if it is anything else."""
+    own = _items(begin, end, block)
+    whole_shape = weight.shape if block == 1 else (len(_items(0, weight.numel(), block)),)
+    if value.shape != whole_shape or value.shape == (len(own),):
+        return None
+    return value.reshape(-1)[own.start : own.stop].clone()
+
+
+def _share_of(value: object, weight: torch.Tensor, begin: int, end: int, block: int) -> object:
     """Saved state is of the whole weight, or is this rank's share already."""
-    if not isinstance(value, torch.Tensor) or value.shape == (end - begin,):
+    if not isinstance(value, torch.Tensor):
         return value
-    if value.shape == weight.shape:
-        return value.reshape(-1)[begin:end].clone()
-    if value.dim() == 0:
+    if (share := _cut(value, weight, begin, end, block)) is not None:
+        return share
+    if value.shape in ((), (len(_items(begin, end, block)),)):
         return value
     raise InvalidArgumentError(
         f"optimizer state of shape {list(value.shape)} fits neither its weight, "

@@ -19,7 +19,7 @@ from torch import nn
 import twinmem
 from twinmem import _core
 from twinmem._core import Device, format_bytes
-from twinmem._tools.default_rule import default_rule
+from twinmem._tools.rules import OPTIMIZER_NAMES, rule_of
 
 _MIB = 1 << 20
 _WAYS = ("h2d", "d2h", "both")
@@ -101,11 +101,14 @@ def _check_device(device: Device, asked: str) -> Finding:
 def _check_host_memory(device: Device | None) -> Finding:
     machine = _core.describe_machine()
     usable, total = machine["available_host_bytes"], machine["physical_host_bytes"]
-    # A bf16 weight, its gradient and its state.
-    parameter_bytes = 2 * torch.bfloat16.itemsize + default_rule().state_bytes(torch.bfloat16, 1)
+    # A million bf16 weights, with their gradients and their state.
+    wide, coded = (
+        usable / (4e6 + rule_of(name).state_bytes(torch.bfloat16, 10**6)) / 1e3
+        for name in OPTIMIZER_NAMES
+    )
     finding = Finding(
         f"{format_bytes(usable)} of {format_bytes(total)} usable: room to train "
-        f"{usable / parameter_bytes / 1e9:.1f} billion parameters more than the GPU holds",
+        f"{wide:.1f} billion parameters more than the GPU holds, or {coded:.1f} with AdamW8bit",
         {"usable_bytes": usable, "total_bytes": total},
     )
     gpu_bytes = device.total_bytes if device and device.name != "emulated" else 0
@@ -155,10 +158,18 @@ def _check_link(link: dict[str, Any], emulated: bool) -> Finding:
 
 def _check_cpu() -> Finding:
     threads, cores = torch.get_num_threads(), _core.describe_machine()["usable_cores"]
-    rate, simd = _core.measure_cpu_update_rate(default_rule()), _core.simd_level()
+    rate, coded_rate = (_core.measure_cpu_update_rate(rule_of(name)) for name in OPTIMIZER_NAMES)
+    simd = _core.simd_level()
     finding = Finding(
-        f"{rate / 1e9:.2f} billion parameters/s ({simd}, threads: {threads}, cores: {cores})",
-        {"parameters_per_second": rate, "simd": simd, "threads": threads, "cores": cores},
+        f"{rate / 1e9:.2f} billion parameters/s, or {coded_rate / 1e9:.2f} with AdamW8bit "
+        f"({simd}, threads: {threads}, cores: {cores})",
+        {
+            "parameters_per_second": rate,
+            "parameters_per_second_8bit": coded_rate,
+            "simd": simd,
+            "threads": threads,
+            "cores": cores,
+        },
     )
     if threads > cores:
         return finding.warn(f"There are more threads than cores. Set OMP_NUM_THREADS={cores}.")

@@ -12,7 +12,6 @@ from twinmem import _core
 from twinmem._core import Trace, format_bytes
 from twinmem._errors import InvalidArgumentError
 from twinmem._report.diagnosis import format_seconds, homes_text
-from twinmem._tools.default_rule import default_rule
 from twinmem._tools.dry_run import Gpu
 from twinmem._tools.hub_models import build_model, check_fields, dry_run, load_config
 from twinmem._tools.longest_sequence import longest_sequence
@@ -24,6 +23,7 @@ from twinmem._tools.planned_step import (
     tune,
     with_kept_results,
 )
+from twinmem._tools.rules import OptimizerName, rule_of
 from twinmem._traces import Size
 
 __all__ = ["Plan", "plan"]
@@ -65,6 +65,7 @@ class Plan:
     #: The activations that go to the host in a step, and the results that are kept in one.
     offloaded_bytes: int | None = None
     kept_bytes: int | None = None
+    optimizer: str = "adamw"
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "trace"}
@@ -87,6 +88,8 @@ class Plan:
                 )
         elif not self.fits:
             verdict = f"It does not fit: the host limit is {format_bytes(self.host_limit or 0)}."
+            if self.optimizer == "adamw":
+                verdict += " With --optimizer adamw8bit the model data is half as large."
         else:
             verdict = f"It fits in {format_bytes(self.memory_limit)}."
         lines = [
@@ -152,6 +155,7 @@ def plan(
     micro_batches: int = 1,
     checkpointing: bool = True,
     fused_loss: bool = False,
+    optimizer: OptimizerName = "adamw",
     host_limit: Size | None = None,
     cpu_share: float | Literal["auto"] = "auto",
     bytes_per_second: float = 45e9,
@@ -159,7 +163,7 @@ def plan(
     memory_bytes_per_second: float = 3e12,
     cpu_elements_per_second: float = 3.5e9,
 ) -> Plan:
-    """Predicts full training in bf16 with `twinmem.optim.AdamW`, with no weights and no GPU.
+    """Predicts full training in bf16 with one of twinmem's optimizers, with no weights and no GPU.
 
     The defaults of the rates are those of an H100 in a host with 16 cores.
 
@@ -171,6 +175,7 @@ def plan(
         micro_batches: Forward and backward passes in a step.
         checkpointing: Whether each block's activations are recomputed in backward.
         fused_loss: Whether the loss is computed without the whole logits, as by Liger's kernels.
+        optimizer: "adamw" for `twinmem.optim.AdamW`, or "adamw8bit" for `AdamW8bit`.
         host_limit: The host memory that there is.
         cpu_share: As in `twinmem.optim.AdamW`.
         bytes_per_second: The link's rate each way, with both busy.
@@ -197,6 +202,7 @@ def plan(
             raise InvalidArgumentError(f"{name} must be above zero, not {rate!r}")
     if cpu_share != "auto" and not (isinstance(cpu_share, (int, float)) and 0 <= cpu_share <= 1):
         raise InvalidArgumentError(f'cpu_share is in [0, 1] or "auto", not {cpu_share!r}')
+    rule = rule_of(optimizer)
     limit = _bytes(memory_limit, "memory_limit")
     host = None if host_limit is None else _bytes(host_limit, "host_limit")
     if isinstance(model, (str, os.PathLike)):
@@ -224,7 +230,7 @@ def plan(
         gpu,
         bytes_per_second,
         cpu_elements_per_second,
-        default_rule(),
+        rule,
     )
     least = least_limit(work)
     # Where the device is too small, the host's need is given for the least device that would do.
@@ -250,6 +256,7 @@ def plan(
         least_host_bytes=leanest.host_bytes,
         non_model_bytes=needs(work).non_model_bytes,
         fused_loss=fused_loss,
+        optimizer=optimizer,
         longest_sequence=longest_sequence(module, work, tokens, fused_loss, limit, host),
         logits_bytes=0 if fused_loss else 4 * tokens * vocabulary,
         **(step.figures if limit >= least else {}),

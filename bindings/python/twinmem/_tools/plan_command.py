@@ -8,6 +8,7 @@ from typing import Any
 
 from twinmem._tools import options
 from twinmem._tools.plan import plan
+from twinmem._tools.rules import OPTIMIZER_NAMES
 
 
 def _share(text: str) -> float | str:
@@ -23,8 +24,7 @@ def add_command(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "plan",
         help="tell whether a model fits, and predict its step time",
-        description="Predicts full training in bf16 with twinmem.optim.AdamW from a model's "
-        "config. "
+        description="Predicts full training in bf16 from a model's config. "
         "It loads no weights and needs no GPU. The rates' defaults are an H100's.",
         epilog="The exit code is 0 if the model fits, 3 if it does not, 1 if it cannot be "
         "planned and 2 for wrong usage.",
@@ -42,6 +42,7 @@ def add_command(subparsers: Any) -> None:
         help="recompute no activations",
     )
     add("--fused-loss", action="store_true", help="the logits are never made whole, as with Liger")
+    add("--optimizer", choices=OPTIMIZER_NAMES, help="which of twinmem's (default: adamw)")
     add("--host-limit", type=options.size, metavar="L", help="the host memory that there is")
     add(
         "--link-rate",

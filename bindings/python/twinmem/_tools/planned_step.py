@@ -1,4 +1,4 @@
-"""Turns a dry run into the trace of a step with twinmem.optim.AdamW, and replays that."""
+"""Turns a dry run into the trace of a step with twinmem's optimizer, and replays that."""
 
 from __future__ import annotations
 
@@ -37,6 +37,12 @@ class Workload:
     def repeated(self) -> list[Activation]:
         """The results that backward computes again."""
         return [each.returns for each in self.stretches if each.returns and each.returns.seconds]
+
+    def rule_for(self, name: str) -> _core.UpdateRule:
+        return self.rule.for_elements(self.weights[name].numel())
+
+    def state_bytes(self, name: str) -> int:
+        return self.rule_for(name).state_bytes(self.weights[name].dtype, self.weights[name].numel())
 
     def trained(self) -> list[str]:
         """The weights that get a gradient, in the order of their first use."""
@@ -81,9 +87,7 @@ class _Iteration:
         }
         self._pending = set(trained)
         self._total_bytes = work.fixed_bytes + sum(self._sizes)
-        self._total_bytes += sum(
-            work.rule.state_bytes(weights[name].dtype, weights[name].numel()) for name in trained
-        )
+        self._total_bytes += sum(map(work.state_bytes, trained))
         elements = [weights[name].numel() for name in trained]
         self.on_cpu = {trained[i] for i in _core.choose_for_cpu(elements, cpu_share, tuned)}
 
@@ -109,8 +113,8 @@ class _Iteration:
 
     def _update(self, name: str, other_bytes: int) -> None:
         weight, gradient = self._work.weights[name], self._gradients[name]
-        rule, elements = self._work.rule, weight.numel()
-        needed = 2 * weight.nbytes + rule.state_bytes(weight.dtype, elements)
+        rule, elements = self._work.rule_for(name), weight.numel()
+        needed = 2 * weight.nbytes + self._work.state_bytes(name)
         room = self._room_bytes - other_bytes - _WORKSPACE_BYTES - self._work.fixed_bytes
         # State that does not fit beside its weight passes through the device in slices.
         stride = elements if name in self.on_cpu or needed <= room else _core.STAGED_ELEMENTS

@@ -4,18 +4,7 @@
 namespace twinmem::detail {
 namespace {
 
-/// The processor's own prefetch stops at each page, which leaves a core waiting for memory most
-/// of the time while the link is busy too. So each stretch of elements asks for one further on.
 constexpr std::int32_t kStretch = 64;
-constexpr std::int32_t kAhead = 1024;
-constexpr std::size_t kCacheLineBytes = 64;
-
-/// Asks for a stretch of elements in the second level of the cache.
-template <typename Value>
-TWINMEM_KERNEL_INLINE void prefetch_stretch(const Value* first) {
-  for (std::size_t i = 0; i < kStretch; i += kCacheLineBytes / sizeof(Value))
-    __builtin_prefetch(first + i, 0, 2);
-}
 
 template <typename Weight, typename Gradient, typename Moment>
 class Arrays {
@@ -29,19 +18,17 @@ class Arrays {
         exp_avg_sq_(static_cast<typename Moment::Value*>(job.exp_avg_sq)) {}
 
   TWINMEM_KERNEL_INLINE void prefetch(std::int64_t begin) const {
-    prefetch_stretch(weight_ + begin);
-    if constexpr (Weight::kHasExtra) prefetch_stretch(extra_ + begin);
-    prefetch_stretch(gradient_ + begin);
-    prefetch_stretch(exp_avg_ + begin);
-    prefetch_stretch(exp_avg_sq_ + begin);
+    prefetch_stretch<kStretch>(weight_ + begin);
+    if constexpr (Weight::kHasExtra) prefetch_stretch<kStretch>(extra_ + begin);
+    prefetch_stretch<kStretch>(gradient_ + begin);
+    prefetch_stretch<kStretch>(exp_avg_ + begin);
+    prefetch_stretch<kStretch>(exp_avg_sq_ + begin);
   }
 
   TWINMEM_KERNEL_INLINE void update(const AdamStep& rule, std::int64_t begin,
                                     std::int32_t count) const {
     const auto first = static_cast<std::uint32_t>(first_ + begin);
-#ifndef __clang__
-#pragma GCC ivdep
-#endif
+    TWINMEM_INDEPENDENT
     for (std::int32_t i = 0; i < count; ++i) {
       const std::int64_t at = begin + i;
       typename Weight::Extra none{};
@@ -67,8 +54,8 @@ struct UpdateLoop {
   TWINMEM_KERNEL_INLINE void operator()(std::int64_t begin, std::int64_t end) const {
     const AdamStep rule(job.settings, *job.verdict, *job.step, job.seed);
     const Arrays<Weight, Gradient, Moment> arrays(job);
-    for (; begin + kAhead + kStretch <= end; begin += kStretch) {
-      arrays.prefetch(begin + kAhead);
+    for (; begin + kPrefetchAhead + kStretch <= end; begin += kStretch) {
+      arrays.prefetch(begin + kPrefetchAhead);
       arrays.update(rule, begin, kStretch);
     }
     arrays.update(rule, begin, static_cast<std::int32_t>(end - begin));

@@ -39,13 +39,7 @@ __device__ void update_vectors(const AdamJob& job, const AdamStep& rule, std::in
 template <typename Weight, typename Gradient, typename Moment>
 __global__ void __launch_bounds__(kThreads) adam_update(AdamJob job, std::int64_t vectors) {
   if (job.verdict->skip != 0) return;
-  // The factors take some fp64, which is slow on most cards, so one thread works them out.
-  __shared__ alignas(AdamStep) char shared[sizeof(AdamStep)];
-  if (threadIdx.x == 0)
-    *reinterpret_cast<AdamStep*>(shared) =
-        AdamStep(job.settings, *job.verdict, *job.step, job.seed);
-  __syncthreads();
-  const AdamStep rule = *reinterpret_cast<const AdamStep*>(shared);
+  const AdamStep rule = shared_step(job, job.settings);
   update_vectors<Weight, Gradient, Moment, kUpdateWidth>(job, rule, 0, vectors);
   update_vectors<Weight, Gradient, Moment, 1>(job, rule, vectors * kUpdateWidth, job.count);
 }

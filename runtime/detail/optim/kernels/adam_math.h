@@ -62,20 +62,31 @@ class AdamStep {
         eps_(static_cast<float>(group.eps)),
         key_(scramble(scramble(seed) + static_cast<std::uint32_t>(step))) {}
 
+  /// Updates both moments, and returns the new master.
+  TWINMEM_KERNEL_INLINE float advance(float master, float raw_gradient, float& first,
+                                      float& second) const {
+    const float gradient = raw_gradient * factor_ + penalty_ * master;
+    first = first + (gradient - first) * gain1_;
+    second = second * beta2_ + gain2_ * gradient * gradient;
+    return master * shrink_ - step_size_ * first / (sqrtf(second) * unbias2_ + eps_);
+  }
+
   /// `index` is the element's place in its tensor. With the step it fixes the random bits.
+  [[nodiscard]] TWINMEM_KERNEL_INLINE std::uint32_t random_bits(std::uint32_t index) const {
+    return scramble(index * 0x9E3779B1U + key_);
+  }
+
   template <typename Weight, typename Gradient, typename Moment>
   TWINMEM_KERNEL_INLINE void apply(std::uint32_t index, typename Weight::Value& weight,
                                    typename Weight::Extra& extra,
                                    typename Gradient::Value raw_gradient,
                                    typename Moment::Value& exp_avg,
                                    typename Moment::Value& exp_avg_sq) const {
-    const float master = Weight::join(weight, extra);
-    const float gradient = Gradient::load(raw_gradient) * factor_ + penalty_ * master;
-    const float first = Moment::load(exp_avg) + (gradient - Moment::load(exp_avg)) * gain1_;
-    const float second = Moment::load(exp_avg_sq) * beta2_ + gain2_ * gradient * gradient;
-    Weight::split(master * shrink_ - step_size_ * first / (sqrtf(second) * unbias2_ + eps_), weight,
-                  extra);
-    const std::uint32_t random = scramble(index * 0x9E3779B1U + key_);
+    float first = Moment::load(exp_avg);
+    float second = Moment::load(exp_avg_sq);
+    Weight::split(advance(Weight::join(weight, extra), Gradient::load(raw_gradient), first, second),
+                  weight, extra);
+    const std::uint32_t random = random_bits(index);
     exp_avg = Moment::store(first, random & 0xFFFFU);
     exp_avg_sq = Moment::store(second, random >> 16);
   }
@@ -92,5 +103,16 @@ class AdamStep {
   float eps_;
   std::uint32_t key_;
 };
+
+#ifdef __CUDACC__
+/// The factors take some fp64, which is slow on most cards, so one thread works them out.
+__device__ inline AdamStep shared_step(const UpdateJob& job, const AdamSettings& settings) {
+  __shared__ alignas(AdamStep) char shared[sizeof(AdamStep)];
+  if (threadIdx.x == 0)
+    *reinterpret_cast<AdamStep*>(shared) = AdamStep(settings, *job.verdict, *job.step, job.seed);
+  __syncthreads();
+  return *reinterpret_cast<const AdamStep*>(shared);
+}
+#endif
 
 }  // namespace twinmem::detail

@@ -16,11 +16,30 @@
 #define TWINMEM_TARGET(features)
 #endif
 
+/// No turn of the loop that follows depends on another, although its pointers might overlap.
+#ifdef __clang__
+#define TWINMEM_INDEPENDENT
+#else
+#define TWINMEM_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 // Runs a kernel's loop on the CPU's threads, with the widest instructions that it has.
 namespace twinmem::detail {
 
 /// The elements that a thread takes at a time.
 inline constexpr std::int64_t kCpuGrain = 1 << 16;
+
+/// The processor's own prefetch stops at each page, which leaves a core waiting for memory most
+/// of the time while the link is busy too. So each stretch of elements asks for one this far on.
+inline constexpr std::int32_t kPrefetchAhead = 1024;
+
+/// Asks for `Count` elements in the second level of the cache.
+template <std::size_t Count, typename Value>
+TWINMEM_KERNEL_INLINE void prefetch_stretch(const Value* first) {
+  constexpr std::size_t kCacheLineBytes = 64;
+  for (std::size_t i = 0; i < Count; i += kCacheLineBytes / sizeof(Value))
+    __builtin_prefetch(first + i, 0, 2);
+}
 
 enum class Simd : std::uint8_t { Portable, Avx2, Avx512 };
 

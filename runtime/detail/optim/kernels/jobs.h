@@ -48,6 +48,8 @@ struct UpdateJob {
   const std::int64_t* step = nullptr;
   /// For random bits. Each tensor has its own.
   std::uint32_t seed = 0;
+  /// If the tensor is one rank's share of a weight, the place of its first element in that.
+  std::int64_t share_begin = 0;
 };
 
 /// Calls `visit` with values of the format types of the job's weight and gradient.

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string_view>
+#include <vector>
 
 #include <absl/container/inlined_vector.h>
 #include <c10/core/DeviceType.h>
@@ -40,6 +42,7 @@ struct StatePart {
   [[nodiscard]] std::int64_t bytes(std::int64_t elements) const {
     return items(elements) * static_cast<std::int64_t>(c10::elementSize(dtype));
   }
+  [[nodiscard]] bool is_moment() const { return role == Role::Moment; }
   bool operator==(const StatePart&) const = default;
 };
 
@@ -56,6 +59,16 @@ class TWINMEM_API UpdateRule {
 
   /// The state of a weight of this type, which is fp32, bf16 or fp16.
   [[nodiscard]] virtual StateParts parts(c10::ScalarType weight_type) const = 0;
+  /// The sets of parts that it can take state over from, its own included. `fill_state` converts.
+  [[nodiscard]] virtual std::vector<StateParts> forms(c10::ScalarType weight_type) const {
+    return {parts(weight_type)};
+  }
+  /// The rule that updates a weight of so many `elements` in this one's place, or null. With
+  /// `whole_granules`, the weight is row-major, and ranks share it only at multiples of `granule`.
+  [[nodiscard]] virtual std::shared_ptr<const UpdateRule> stand_in(std::int64_t /*elements*/,
+                                                                   bool /*whole_granules*/) const {
+    return nullptr;
+  }
   /// A tensor is cut into jobs only at multiples of this many elements. It must be a multiple of
   /// each part's `elements_per_item`.
   [[nodiscard]] virtual std::int64_t granule() const { return 1; }
