@@ -55,7 +55,7 @@ class Recipe:
 
 RECIPES = {
     "scratch": Recipe(1e-3, 1000, 8, 256, "openai-community/gpt2"),
-    "finetune": Recipe(1e-5, 300, 2, 256, "distilbert/distilgpt2"),
+    "finetune": Recipe(1e-5, 300, 8, 256, "distilbert/distilgpt2"),
 }
 
 
@@ -141,6 +141,7 @@ def main() -> None:
     rows, held_out = rows.to(device), held_out.to(device)
     facts = {"job": options.job, "device": device, "training_tokens": rows.numel()}
     facts |= dataclasses.asdict(recipe)
+    torch.manual_seed(0)
     report(
         "quality",
         facts | {"before": mean_loss(make_model(options.job, recipe).to(device), held_out)},
