@@ -65,6 +65,10 @@ class Block {
   void borrow_host_memory(c10::DataPtr data) { borrowed_ = std::move(data); }
   /// Gets a pinned host copy, without values, unless there is one. Throws HostMemoryError.
   void reserve_host();
+  /// See `HostArena::would_crowd`.
+  [[nodiscard]] bool host_copy_would_crowd() const {
+    return !host_ && home_.arena->would_crowd(bytes_, host_fit_);
+  }
 
   /// The next block in its place may have another size. See `HostArena::Fit`.
   void expect_varying_sizes() { host_fit_ = HostArena::Fit::Loose; }

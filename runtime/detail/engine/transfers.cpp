@@ -99,6 +99,7 @@ void Transfers::evict(std::span<const TensorId> ids) {
 }
 
 void Transfers::reserve_host(Block& block, std::span<const TensorId> except) {
+  if (block.host_copy_would_crowd()) release_replicas(except);
   try {
     block.reserve_host();
   } catch (const HostMemoryError&) {

@@ -20,6 +20,10 @@ constexpr std::int64_t kClassesPerDoubling = 16;
 /// Left to the rest of the process, so that it gets an error from us and not a kill from the
 /// kernel.
 constexpr std::int64_t kReserveBytes = std::int64_t{256} << 20;
+/// Copies that are merely useful leave more: this part of the RAM, up to a bound. A data loader, a
+/// compiler or a save may need it at any moment.
+constexpr std::int64_t kMarginsInRam = 16;
+constexpr std::int64_t kMostMarginBytes = std::int64_t{4} << 30;
 
 /// A loose buffer is at most this many times the size that is asked for.
 constexpr std::int64_t kMostLooseExcess = 32;
@@ -32,6 +36,11 @@ std::int64_t relative_step(std::int64_t bytes) {
 /// The step between the size classes near `bytes`.
 std::int64_t class_step(std::int64_t bytes) {
   return bytes >= kLeastOwnMappingBytes ? host_page_bytes() : relative_step(bytes);
+}
+
+std::int64_t class_bytes(std::int64_t bytes, HostArena::Fit fit) {
+  bytes = std::max<std::int64_t>(bytes, 1);
+  return round_up(bytes, fit == HostArena::Fit::Loose ? relative_step(bytes) : class_step(bytes));
 }
 
 }  // namespace
@@ -68,6 +77,17 @@ std::int64_t HostArena::bytes_for(std::int64_t bytes, std::int64_t typical_bytes
 bool HostArena::has_room(std::int64_t bytes) const {
   return bytes <= mapped_bytes_ ||
          (bytes <= limit_bytes_ && bytes - mapped_bytes_ <= unmapped_room_bytes());
+}
+
+bool HostArena::would_crowd(std::int64_t bytes, Fit fit) const {
+  bytes = class_bytes(bytes, fit);
+  const bool reusable = fit == Fit::Loose ? free_loose_.lower_bound(bytes) != free_loose_.end()
+                                          : free_exact_.contains(bytes);
+  if (reusable || bytes < kLeastOwnMappingBytes) return false;
+  if (crowded_from_bytes) return mapped_bytes_ >= *crowded_from_bytes;
+  const std::int64_t margin = std::min(physical_host_bytes() / kMarginsInRam, kMostMarginBytes);
+  // An arena that is smaller than the margin has little to give.
+  return mapped_bytes_ > margin && bytes + margin > available_host_bytes();
 }
 
 std::shared_ptr<void> HostArena::overdraw() {
@@ -139,9 +159,8 @@ std::unique_ptr<HostBuffer> HostArena::make(std::int64_t bytes) {
 
 HostArena::Lease HostArena::allocate(std::int64_t bytes, Fit fit) {
   Lock::check_held();
-  bytes = std::max<std::int64_t>(bytes, 1);
   const bool loose = fit == Fit::Loose;
-  bytes = round_up(bytes, loose ? relative_step(bytes) : class_step(bytes));
+  bytes = class_bytes(bytes, fit);
   std::unique_ptr<HostBuffer> buffer = loose ? reuse(free_loose_, bytes, kMostLooseExcess * bytes)
                                              : reuse(free_exact_, bytes, bytes);
   if (!buffer) buffer = make(bytes);

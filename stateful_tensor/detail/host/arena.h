@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -61,6 +62,10 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
   [[nodiscard]] std::shared_ptr<void> overdraw();
   /// Whether the arena could hold `bytes` in all.
   [[nodiscard]] bool has_room(std::int64_t bytes) const;
+  /// Whether `allocate` would have to map more, and so leave the machine less than a margin.
+  [[nodiscard]] bool would_crowd(std::int64_t bytes, Fit fit) const;
+  /// For tests: any arena that has mapped this much is at the margin.
+  static inline std::optional<std::int64_t> crowded_from_bytes;
   /// About how much it maps to hold `bytes` in buffers of a typical size.
   [[nodiscard]] static std::int64_t bytes_for(std::int64_t bytes, std::int64_t typical_bytes);
   /// How much more the machine can spare, whatever the limit.

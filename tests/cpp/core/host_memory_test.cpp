@@ -5,11 +5,13 @@
 #include <fstream>
 #include <random>
 
+#include <absl/cleanup/cleanup.h>
+
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/host/arena.h>
 #include <twinmem/stateful_tensor/detail/host/memory.h>
 
-#include "fixtures.h"
+#include "payloads.h"
 
 namespace fs = std::filesystem;
 using namespace twinmem;
@@ -89,4 +91,16 @@ TEST_CASE("buffers of random and drifting sizes never overlap, and never exhaust
   leases = {};
   arena->trim();
   CHECK(arena->mapped_bytes() == 0);
+}
+
+TEST_CASE("replicas give way before the machine's memory runs short") {
+  const bool crowded = GENERATE(false, true);
+  const testing::TestDevice device;
+  StatefulTensorManager manager(device, "lru", {.model_data_limit = 4 * kMiB});
+  const auto tensors = testing::registered_zeros(manager, 6, kMiB);
+  if (crowded) detail::HostArena::crowded_from_bytes = 3 * kMiB;
+  const absl::Cleanup undo = [] { detail::HostArena::crowded_from_bytes.reset(); };
+  for (int i = 0; i < 18; ++i) testing::use(manager, *tensors[i % 6], i == 1);
+  CHECK(manager.totals().peak_host_bytes == (crowded ? 3 : 6) * kMiB);
+  for (int i = 0; i < 6; ++i) CHECK(testing::all_equal(tensors[i]->payload(), i == 1 ? 1 : 0));
 }
