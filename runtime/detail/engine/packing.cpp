@@ -13,6 +13,8 @@ namespace {
 constexpr std::int64_t kMostPackBytes = std::int64_t{4} << 20;
 /// A tensor is small if this many fit in a pack.
 constexpr std::int64_t kLeastMembers = 8;
+/// Each use of a pack, and each move, takes time for every member.
+constexpr std::size_t kMostMembers = 64;
 
 /// The room that the tightest period has left beside what it pins.
 std::int64_t least_spare_bytes(const Trace& trace, const PlacementLimits& limits) {
@@ -110,7 +112,9 @@ std::vector<std::vector<TensorId>> Packer::choose_members(const Trace& trace) co
         entry.kind == TensorKind::Weight || entry.kind == TensorKind::OptimizerState;
     if (!lasting || !movable(use.id) || bytes * kLeastMembers > pack_bytes) continue;
     Open& pack = open[{entry.kind, written[use.id]}];
-    if (pack.bytes + bytes > pack_bytes) packs.push_back(std::exchange(pack, {}).ids);
+    if (pack.bytes + bytes > pack_bytes || pack.ids.size() == kMostMembers) {
+      packs.push_back(std::exchange(pack, {}).ids);
+    }
     pack.ids.push_back(use.id);
     pack.bytes += bytes;
   }

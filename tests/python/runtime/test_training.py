@@ -262,3 +262,15 @@ def test_a_model_larger_than_the_machine_is_refused_before_training(device):
     giants = [torch.zeros(1).expand(2**28).requires_grad_() for _ in range(2**12)]
     with pytest.raises(twinmem.HostMemoryError, match=r"4\.00 TiB.*available RAM"):
         twinmem.manage(mlp(), torch.optim.SGD(giants), device)
+
+
+def test_a_pack_has_few_members_however_many_small_tensors_there_are(device):
+    model = nn.ParameterList(torch.zeros(4) for _ in range(200))
+    model.extend(torch.zeros(2**18) for _ in range(4))
+    with twinmem.manage(model, device=device, model_data_limit="3MiB") as rt, torch.no_grad():
+        for _ in range(2):
+            for weight in model:
+                weight.sum()
+            rt.end_iteration()
+        packs = [len(tensor.members) for tensor in rt.trace.tensors if tensor.members]
+    assert packs == [64, 64, 64, 8]
