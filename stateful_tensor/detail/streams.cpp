@@ -10,7 +10,7 @@ namespace twinmem::detail {
 namespace {
 
 /// Bulk copies go in slices, so that a small copy of the user's can pass between two.
-constexpr std::int64_t kSliceBytes = std::int64_t{32} << 20;
+constexpr std::int64_t kCopySliceBytes = std::int64_t{32} << 20;
 /// A lane recycles the events of finished fences once it has this many.
 constexpr std::size_t kEventsBeforePolling = 64;
 /// A lane times all of its first copies and then one in so many, and keeps the latest samples: the
@@ -132,9 +132,10 @@ Fence Streams::copy(Stream stream, void* to, const void* from, std::int64_t byte
   const bool sampled = due && bytes >= kLeastRateSampleBytes;
   if (sampled) own.rate_laps->start();
   try {
-    for (std::int64_t offset = 0; offset < bytes; offset += kSliceBytes) {
+    for (std::int64_t offset = 0; offset < bytes; offset += kCopySliceBytes) {
       backend_.copy(stream, static_cast<char*>(to) + offset,
-                    static_cast<const char*>(from) + offset, std::min(kSliceBytes, bytes - offset));
+                    static_cast<const char*>(from) + offset,
+                    std::min(kCopySliceBytes, bytes - offset));
     }
   } catch (const std::exception&) {
     // The caller will free the buffers, so the slices already queued must be over first.

@@ -51,7 +51,10 @@ def test_placement_sees_no_pytorch_header():
 
 def test_no_two_private_headers_define_a_type_of_one_name():
     homes = defaultdict(list)
-    definition = re.compile(r"^(?:struct|class|enum class) (?:TWINMEM_API )?(\w+)[^;]*?\{", re.M)
+    # A template's specialisations do not count.
+    definition = re.compile(
+        r"^(?:struct|class|enum class) (?:TWINMEM_API )?(\w+)\b(?!<)[^;]*?\{", re.M
+    )
     for path in (path for path in CPP if "detail" in path.parts and path.suffix == ".h"):
         for name in definition.findall(CPP[path]):
             homes[name].append(path)

@@ -14,7 +14,7 @@ namespace {
 /// A smaller op is not even tried.
 constexpr double kLeastFlops = 1e8;
 /// A site that has no verdict after so many iterations gets no more trials.
-constexpr int kMostTrials = 4;
+constexpr int kMostTrialsOfSite = 4;
 /// The choice is made anew when the room has shrunk, or the results have grown, by this part.
 constexpr std::int64_t kChangeDivisor = 16;
 
@@ -61,7 +61,7 @@ std::weak_ptr<KeptResults::Trial> KeptResults::start_trial(const std::shared_ptr
   // One trial is enough, unless its forward was never followed by a backward.
   if (site->verdict != Site::Verdict::Unknown) return {};
   if (std::exchange(site->tried_in, iteration) != iteration) {
-    if (++site->trial_count > kMostTrials) {
+    if (++site->trial_count > kMostTrialsOfSite) {
       site->verdict = Site::Verdict::Differs;
       return {};
     }
@@ -101,6 +101,7 @@ std::unique_ptr<KeptResults::Record> KeptResults::run_first(CostlyOp& op, Forwar
           op.name().find("attention") == std::string_view::npos ? op.name() : "attention";
       auto site = site_for(op, scope.name_for(text("kept ", what), number));
       if (site->verdict != Site::Verdict::Differs) {
+        // NOLINTNEXTLINE(modernize-make-unique): a temporary Record would run its destructor.
         record.reset(new Record{.owner = weak_from_this(),
                                 .site = site,
                                 .weights_version = weights_version_,

@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::int64_t kLeastSliceElements = 16;
 /// Each part of a slice starts at a multiple of this, so that a kernel can use its widest loads.
-constexpr std::int64_t kPartAlignment = 16;
+constexpr std::int64_t kStagedAlignment = 16;
 
 /// The job for a whole tensor, with the addresses that its storages show now.
 UpdateJob job_for(const Slot& slot, const void* decided, std::uint32_t seed) {
@@ -73,7 +73,7 @@ void update_whole(Slot& slot, const StepControl& control, std::uint32_t seed) {
 std::int64_t slice_bytes(const Slot& slot, std::int64_t elements) {
   std::int64_t bytes = 0;
   for (const StatePart& part : slot.parts())
-    bytes += round_up(part.bytes(elements), kPartAlignment);
+    bytes += round_up(part.bytes(elements), kStagedAlignment);
   return bytes;
 }
 
@@ -139,7 +139,7 @@ class SlicedUpdate {
   [[nodiscard]] char* staged(std::int64_t slice, std::size_t part) const {
     std::int64_t offset = slice % kSlicesAtOnce * slice_bytes_;
     for (std::size_t before = 0; before < part; ++before) {
-      offset += round_up(slot_.state()[before].part.bytes(elements_), kPartAlignment);
+      offset += round_up(slot_.state()[before].part.bytes(elements_), kStagedAlignment);
     }
     return static_cast<char*>(pending_.staging.mutable_data()) + offset;
   }

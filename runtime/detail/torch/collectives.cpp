@@ -13,7 +13,7 @@ struct Collective {
   c10::intrusive_ptr<c10d::Work> work;
 };
 
-std::list<Collective>& running() {
+std::list<Collective>& running_collectives() {
   static auto* const collectives = new std::list<Collective>;
   return *collectives;
 }
@@ -25,11 +25,12 @@ void hold_until_done(Pins pins, c10::ArrayRef<c10::IValue> results) {
   auto work = results.back().toCustomClass<c10d::Work>();
   if (!work) return;
   const Lock lock;
-  running().push_back({std::move(pins), std::move(work)});
+  running_collectives().push_back({std::move(pins), std::move(work)});
 }
 
 void release_finished_collectives() {
-  running().remove_if([](const Collective& collective) { return collective.work->isCompleted(); });
+  running_collectives().remove_if(
+      [](const Collective& collective) { return collective.work->isCompleted(); });
 }
 
 }  // namespace twinmem::detail

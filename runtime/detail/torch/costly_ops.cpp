@@ -26,7 +26,7 @@ constexpr std::array kOps = {"mm",
 
 void (*handler)(CostlyOp&) = nullptr;
 
-void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+void intercept_costly(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const auto run = [&] {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kLastKey),
                        stack);
@@ -130,7 +130,7 @@ void intercept_costly_ops(void (*new_handler)(CostlyOp& op)) {
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "aten", kLastKey, __FILE__, __LINE__);
   for (const char* name : kOps) {
-    library->impl(name, torch::CppFunction::makeFromBoxedFunction<&intercept>());
+    library->impl(name, torch::CppFunction::makeFromBoxedFunction<&intercept_costly>());
   }
 }
 

@@ -20,11 +20,11 @@ struct Scope {
 };
 
 /// Innermost last. It is reached through a pointer, since tensors are made during thread exit too.
-thread_local std::vector<std::weak_ptr<Scope>>* scopes = nullptr;
+thread_local std::vector<std::weak_ptr<Scope>>* open_scopes = nullptr;
 
 std::shared_ptr<EmulatedPool> current_pool() {
-  for (; scopes != nullptr && !scopes->empty(); scopes->pop_back()) {
-    if (const auto scope = scopes->back().lock()) return scope->pool;
+  for (; open_scopes != nullptr && !open_scopes->empty(); open_scopes->pop_back()) {
+    if (const auto scope = open_scopes->back().lock()) return scope->pool;
   }
   return nullptr;
 }
@@ -113,8 +113,8 @@ EmulatedPool::EmulatedPool(std::shared_ptr<Gauge> gauge, std::int64_t cap_bytes)
 std::shared_ptr<void> EmulatedPool::enter() {
   struct ThreadScopes {
     std::vector<std::weak_ptr<Scope>> list;
-    ThreadScopes() { scopes = &list; }
-    ~ThreadScopes() { scopes = nullptr; }
+    ThreadScopes() { open_scopes = &list; }
+    ~ThreadScopes() { open_scopes = nullptr; }
   };
   thread_local ThreadScopes own;
   auto scope = std::make_shared<Scope>(Scope{shared_from_this()});
