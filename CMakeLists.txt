@@ -4,6 +4,7 @@ project(twinmem VERSION 0.1.0 LANGUAGES C CXX)
 option(TWINMEM_CUDA "Build the CUDA device if the toolkit is found and LibTorch has CUDA" ON)
 option(TWINMEM_PYTHON "Build the Python module" OFF)
 option(TWINMEM_TESTS "Build the C++ tests, example and benchmarks" OFF)
+option(TWINMEM_UNITY "Compile several sources at once, which is faster from scratch" OFF)
 option(TWINMEM_WERROR "Treat warnings as errors" OFF)
 set(TWINMEM_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -68,7 +69,8 @@ target_link_libraries(
 # The part that sees no PyTorch header: all of placement, and what that needs.
 file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS placement/*.cpp tracer/trace*.cpp)
 foreach(source stateful_tensor/size stateful_tensor/tensor_state stateful_tensor/detail/base/log
-        tracer/detail/compute_list tracer/detail/files tracer/memory_stats)
+        tracer/detail/compute_list tracer/detail/files tracer/detail/foresight
+        tracer/detail/known_trace tracer/memory_stats)
   list(APPEND plain_sources ${PROJECT_SOURCE_DIR}/${source}.cpp)
 endforeach()
 add_library(twinmem_plain OBJECT ${plain_sources})
@@ -110,6 +112,11 @@ target_include_directories(twinmem INTERFACE $<BUILD_INTERFACE:${TWINMEM_INCLUDE
                                              $<INSTALL_INTERFACE:include>)
 target_compile_features(twinmem PUBLIC cxx_std_20)
 target_link_options(twinmem PRIVATE LINKER:--as-needed)
+
+set_target_properties(twinmem_torch PROPERTIES UNITY_BUILD ${TWINMEM_UNITY}
+                                               UNITY_BUILD_BATCH_SIZE 12)
+# The C interface opens twinmem's namespace to all that follows it.
+set_source_files_properties(bindings/c/manager.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_subdirectory(bindings)
 if(TWINMEM_TESTS)

@@ -148,10 +148,14 @@ class TWINMEM_API Auto final : public PlacementPolicy {
   Prefetch prefetch(const PlacementContext& context) override;
   [[nodiscard]] std::string name() const override { return "auto"; }
   [[nodiscard]] bool places_activations() const override { return true; }
+  [[nodiscard]] bool follows_passes() const override { return true; }
 
  private:
   class Follower;
-  std::unique_ptr<Follower> follower_;
+  void choose_follower(const std::shared_ptr<const Trace>& trace);
+
+  /// One for each of the latest traces. The first is in use.
+  std::vector<std::unique_ptr<Follower>> followers_;
 };
 
 }  // namespace policies

@@ -179,6 +179,9 @@ class TWINMEM_API PlacementPolicy {
   /// trace, and count in the context's `model_bytes`, `held_bytes`, `demand_bytes` and
   /// `room_bytes`. If its victims do not keep `model_data_bytes`, the manager adds others that do.
   [[nodiscard]] virtual bool places_activations() const { return false; }
+  /// Whether the manager may also choose the trace by the passes that it sees. The trace can then
+  /// change within an iteration, have passes that the iteration skips, or be that of a single pass.
+  [[nodiscard]] virtual bool follows_passes() const { return false; }
 };
 
 }  // namespace twinmem

@@ -94,7 +94,7 @@ auto Planner::ask(const char* method, Call call) {
 }
 
 void Planner::describe(const Conditions& conditions) {
-  const ComputeList& list = residency_.list();
+  const ComputeList& list = residency_.foresight().guide();
   if (request_.trace != list.trace()) request_.trace = list.trace();
   request_.warmup = !request_.trace;
   request_.on_trace = list.on_trace();

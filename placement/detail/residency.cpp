@@ -64,17 +64,13 @@ void Residency::size_activation(TensorId id, std::int64_t bytes) {
   Label& label = labels_[id];
   const bool again = std::exchange(label.sized_in_iteration, iteration_) == iteration_;
   label.traced_bytes = std::max(bytes, again ? label.traced_bytes : 0);
-  const Trace* trace = list_.trace().get();
-  if (trace != nullptr && id < std::ssize(trace->tensors) && bytes > trace->tensors[id].bytes) {
-    activations_grew_ = true;
-  }
 }
 
 void Residency::set_payload(TensorId id, std::int64_t bytes, Place place) {
   if (entries_[id].activation()) {
     size_activation(id, bytes);
   } else if (std::exchange(labels_[id].traced_bytes, bytes) != bytes) {
-    list_.invalidate();
+    foresight_.invalidate();
   }
   change(id, [&](Entry& entry) {
     entry.bytes = bytes;
@@ -86,7 +82,7 @@ void Residency::set_payload(TensorId id, std::int64_t bytes, Place place) {
 
 void Residency::clear_payload(TensorId id) {
   if (!entries_[id].present) return;
-  list_.record_free(id);
+  foresight_.record_free(id);
   change(id, [](Entry& entry) {
     entry.bytes = 0;
     entry.present = false;
@@ -98,14 +94,14 @@ void Residency::clear_payload(TensorId id) {
 void Residency::add_fixed_bytes(std::int64_t bytes) {
   fixed_bytes_ += bytes;
   model_data_.device_bytes += bytes;
-  list_.invalidate();
+  foresight_.invalidate();
 }
 
 bool Residency::pin(TensorId id, Access access) {
   const bool outermost = entries_[id].pins == 0;
   change(id, [&](Entry& entry) {
     if (entry.pins++ > 0) return;
-    entry.use_handle = list_.begin_use(id, access);
+    entry.use_handle = foresight_.begin_use(id, access);
     entry.last_use = use_count_++;
   });
   if (access != Access::Read) mark_written(id);
@@ -115,7 +111,7 @@ bool Residency::pin(TensorId id, Access access) {
 void Residency::unpin(TensorId id) {
   change(id, [&](Entry& entry) {
     if (--entry.pins > 0) return;
-    list_.end_use(std::exchange(entry.use_handle, ComputeList::kUnrecorded));
+    foresight_.end_use(std::exchange(entry.use_handle, {}));
     entry.writing = false;
   });
 }
@@ -124,7 +120,7 @@ void Residency::mark_written(TensorId id) {
   Entry& entry = entries_[id];
   entry.writing = entry.pins > 0;
   entry.dirty = entry.on_device;
-  list_.mark_written(entry.use_handle);
+  foresight_.mark_written(entry.use_handle);
 }
 
 void Residency::moved(TensorId id, Place place) {
@@ -134,35 +130,50 @@ void Residency::moved(TensorId id, Place place) {
   });
 }
 
-bool Residency::end_iteration() {
-  const bool kept = list_.end_iteration([&](Trace& trace) {
-    trace.fixed_bytes = fixed_bytes_;
-    trace.recomputes = recomputes_;
-    trace.tensors.resize(entries_.size());
-    for (const TensorUse& use : trace.uses) trace.tensors[use.id].bytes = 1;
-    for (const TensorFree& freed : trace.frees) trace.tensors[freed.id].bytes = 1;
-    for (TensorId id = 0; id < id_count(); ++id) {
-      const bool existed = entries_[id].present || trace.tensors[id].bytes != 0;
-      trace.tensors[id] = {name(id), entries_[id].kind, existed ? labels_[id].traced_bytes : 0,
-                           labels_[id].members, labels_[id].saves_seconds};
-    }
-  });
-  // As the other memory of each period is, an activation is planned at the largest size seen.
-  if (std::exchange(activations_grew_, false) && kept) {
-    list_.amend_trace([&](Trace& trace) {
-      for (TensorId id = 0; id < std::ssize(trace.tensors); ++id) {
-        if (labels_[id].sized_in_iteration != iteration_) continue;
-        trace.tensors[id].bytes = std::max(trace.tensors[id].bytes, labels_[id].traced_bytes);
-      }
-    });
+void Residency::describe_tensors(Trace& trace) const {
+  trace.fixed_bytes = fixed_bytes_;
+  trace.recomputes = recomputes_;
+  trace.tensors.resize(entries_.size());
+  for (const TensorUse& use : trace.uses) trace.tensors[use.id].bytes = 1;
+  for (const TensorFree& freed : trace.frees) trace.tensors[freed.id].bytes = 1;
+  for (TensorId id = 0; id < id_count(); ++id) {
+    const bool existed = entries_[id].present || trace.tensors[id].bytes != 0;
+    trace.tensors[id] = {name(id), entries_[id].kind, existed ? labels_[id].traced_bytes : 0,
+                         labels_[id].members, labels_[id].saves_seconds};
   }
+}
+
+/// As the other memory of each period is, an activation is planned at the largest size seen.
+void Residency::raise_activations(ComputeList& list) const {
+  std::vector<TensorId> grown;
+  const std::vector<TracedTensor>& traced = list.trace()->tensors;
+  for (TensorId id = 0; id < std::ssize(traced); ++id) {
+    const Label& label = labels_[id];
+    if (label.sized_in_iteration == iteration_ && label.traced_bytes > traced[id].bytes) {
+      grown.push_back(id);
+    }
+  }
+  if (grown.empty()) return;
+  list.amend_trace([&](Trace& trace) {
+    for (const TensorId id : grown) trace.tensors[id].bytes = labels_[id].traced_bytes;
+  });
+}
+
+Outcome Residency::end_pass() {
+  const Outcome outcome = foresight_.end_pass([&](Trace& trace) { describe_tensors(trace); });
+  if (is_steady(outcome)) raise_activations(foresight_.pass());
+  return outcome;
+}
+
+Outcome Residency::end_iteration() {
+  const Outcome outcome = foresight_.end_iteration([&](Trace& trace) { describe_tensors(trace); });
+  if (is_steady(outcome)) raise_activations(list());
   ++iteration_;
   recomputes_ = false;
-  for (Entry& entry : entries_) entry.use_handle = ComputeList::kUnrecorded;
   iteration_start_ = use_count_;
   // A policy that no longer walks an order, as after warm-up, should not pay for its upkeep.
   rankings_ = {};
-  return kept;
+  return outcome;
 }
 
 Candidate Residency::tensor(TensorId id) const {
@@ -176,20 +187,20 @@ Candidate Residency::tensor(TensorId id) const {
           .on_device = entry.on_device,
           .pinned = entry.pins > 0,
           .last_use = entry.last_use - iteration_start_,
-          .next_use = list_.next_use(id)};
+          .next_use = foresight_.guide().next_use(id)};
 }
 
 Residency::Key Residency::key(Order order, TensorId id) const {
   if (order == Order::Registration) return {0, id};
   if (order == Order::LeastRecentlyUsed) return {entries_[id].last_use, id};
-  const std::int64_t next = list_.next_use(id);
+  const std::int64_t next = foresight_.guide().next_use(id);
   const bool tied = order == Order::FurthestInIteration && next != kNever &&
-                    next >= std::ssize(list_.trace()->uses);
+                    next >= std::ssize(foresight_.guide().trace()->uses);
   return {tied ? -kNever : -next, id};
 }
 
 void Residency::drop_outdated_rankings() const {
-  if (std::exchange(ranked_at_jump_, list_.jumps()) == list_.jumps()) return;
+  if (std::exchange(ranked_at_jump_, foresight_.jumps()) == foresight_.jumps()) return;
   for (const Order order : {Order::FurthestNextUse, Order::FurthestInIteration}) {
     rankings_.at(static_cast<std::size_t>(order)) = {};
   }

@@ -11,7 +11,7 @@
 #include <absl/container/btree_set.h>
 
 #include <twinmem/placement/policy.h>
-#include <twinmem/tracer/detail/compute_list.h>
+#include <twinmem/tracer/detail/foresight.h>
 
 namespace twinmem::detail {
 
@@ -23,7 +23,7 @@ class Residency final : public TensorTable {
   struct Entry {
     std::int64_t bytes = 0;
     std::int64_t last_use = -1;
-    std::int64_t use_handle = ComputeList::kUnrecorded;
+    Foresight::Handle use_handle;
     std::int32_t pins = 0;
     TensorKind kind = TensorKind::Other;
     bool present = false;
@@ -56,7 +56,8 @@ class Residency final : public TensorTable {
     }
   };
 
-  explicit Residency(std::int64_t most_uses = ComputeList::kDefaultMostUses) : list_(most_uses) {}
+  explicit Residency(std::int64_t most_uses = ComputeList::kDefaultMostUses)
+      : foresight_(most_uses) {}
 
   /// An id with no payload: one that was set aside for this name and kind, or a new one.
   TensorId add(std::string name, TensorKind kind);
@@ -86,16 +87,20 @@ class Residency final : public TensorTable {
   /// The host copy of a tensor on the device is stale or gone, though no use wrote it.
   void mark_dirty(TensorId id) { entries_[id].dirty = true; }
 
-  /// Returns whether the iteration kept to the trace.
-  bool end_iteration();
+  /// See `Foresight`.
+  Outcome end_pass();
+  Outcome end_iteration();
 
   [[nodiscard]] const Entry& entry(TensorId id) const { return entries_[id]; }
   [[nodiscard]] const std::string& name(TensorId id) const { return labels_[id].name; }
   [[nodiscard]] const std::vector<TensorId>& members(TensorId id) const {
     return labels_[id].members;
   }
-  [[nodiscard]] ComputeList& list() { return list_; }
-  [[nodiscard]] const ComputeList& list() const { return list_; }
+  [[nodiscard]] Foresight& foresight() { return foresight_; }
+  [[nodiscard]] const Foresight& foresight() const { return foresight_; }
+  /// The list of the whole iteration.
+  [[nodiscard]] ComputeList& list() { return foresight_.iteration(); }
+  [[nodiscard]] const ComputeList& list() const { return foresight_.iteration(); }
   /// Pinned tensors that are not on the device, in order of use.
   [[nodiscard]] const std::vector<TensorId>& demand() const { return demand_; }
   [[nodiscard]] double saves_seconds(TensorId id) const { return labels_[id].saves_seconds; }
@@ -143,12 +148,14 @@ class Residency final : public TensorTable {
     return model_data_.*part + activations_.*part;
   }
   void size_activation(TensorId id, std::int64_t bytes);
+  void describe_tensors(Trace& trace) const;
+  void raise_activations(ComputeList& list) const;
   void count(const Entry& entry, std::int64_t sign);
   void rank(TensorId id, bool evictable);
   void drop_outdated_rankings() const;
   [[nodiscard]] Key key(Order order, TensorId id) const;
 
-  ComputeList list_;
+  Foresight foresight_;
   std::vector<Entry> entries_;
   std::vector<Label> labels_;
   std::multimap<std::pair<std::string, TensorKind>, TensorId> set_aside_;
@@ -163,7 +170,6 @@ class Residency final : public TensorTable {
   std::int64_t kept_bytes_ = 0;
   std::int64_t held_count_ = 0;
   std::int64_t fixed_bytes_ = 0;
-  bool activations_grew_ = false;
   bool recomputes_ = false;
 };
 

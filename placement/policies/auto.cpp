@@ -20,6 +20,8 @@ constexpr std::int64_t kRoomGainDivisor = 32;
 /// halves with each time.
 constexpr std::int64_t kFirstCautionDivisor = 512;
 constexpr std::int64_t kLastCautionDivisor = 32;
+/// A manager moves among a few traces, and each keeps its plan.
+constexpr std::size_t kMostPlans = 6;
 
 bool same_work(const Trace& a, const Trace& b) {
   return a.uses == b.uses && a.frees == b.frees && a.fixed_bytes == b.fixed_bytes &&
@@ -38,6 +40,15 @@ bool same_pace(const Trace& a, const Trace& b) {
 /// it after a departure.
 class Auto::Follower {
  public:
+  /// Only the `first` trace is searched at once. Another may not come again.
+  explicit Follower(bool first) : first_(first) {}
+
+  [[nodiscard]] bool can_follow(const std::shared_ptr<const Trace>& trace) const {
+    return !trace_ || trace_ == trace || trace_->uses == trace->uses;
+  }
+  /// Another plan has been in use, so any tensor may be out of place.
+  void lose_place() { period_ = -1; }
+
   /// Works out what is due at this adjustment, and returns the budget that brings it about.
   std::int64_t advance(const PlacementContext& context) {
     due_.fetch.clear();
@@ -152,7 +163,7 @@ class Auto::Follower {
           std::max(kFirstCautionDivisor >> std::min(shrinkings_ - 2, 16), kLastCautionDivisor);
       for (std::int64_t& bytes : room) bytes -= bytes / divisor;
     }
-    const bool quick = new_work && old;
+    const bool quick = new_work && (old || !first_);
     schedule_ = detail::make_schedule(*trace_, *gaps_, room, quick ? Effort::Quick : Effort::Search,
                                       limits_.model_data_bytes);
     // A trace with no times is planned again anyway, when they arrive.
@@ -284,6 +295,7 @@ class Auto::Follower {
   /// Each period's room when the schedule was made.
   std::vector<std::int64_t> room_;
   detail::Schedule schedule_;
+  bool first_;
   bool provisional_ = false;
   int shrinkings_ = 0;
   /// All actions by period, and where each period's share starts.
@@ -300,20 +312,35 @@ class Auto::Follower {
   std::int64_t change_bytes_ = 0;
 };
 
-Auto::Auto() : follower_(std::make_unique<Follower>()) {}
+Auto::Auto() {
+  followers_.push_back(std::make_unique<Follower>(true));
+}
 
 Auto::~Auto() = default;
 
+void Auto::choose_follower(const std::shared_ptr<const Trace>& trace) {
+  auto found =
+      std::ranges::find_if(followers_, [&](const auto& one) { return one->can_follow(trace); });
+  if (found == followers_.begin()) return;
+  if (found == followers_.end()) {
+    if (followers_.size() == kMostPlans) followers_.pop_back();
+    found = followers_.insert(followers_.end(), std::make_unique<Follower>(false));
+  }
+  std::rotate(followers_.begin(), found, found + 1);
+  followers_.front()->lose_place();
+}
+
 std::int64_t Auto::budget_bytes(const PlacementContext& context) {
-  return follower_->advance(context);
+  if (context.on_trace && context.compute_index >= 0) choose_follower(context.trace);
+  return followers_.front()->advance(context);
 }
 
 Prefetch Auto::prefetch(const PlacementContext& /*context*/) {
-  return follower_->due();
+  return followers_.front()->due();
 }
 
 std::vector<TensorId> Auto::evict(const EvictionRequest& request) {
-  return follower_->victims(request);
+  return followers_.front()->victims(request);
 }
 
 }  // namespace twinmem::policies

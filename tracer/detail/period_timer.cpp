@@ -1,5 +1,8 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
+
+#include <absl/container/flat_hash_map.h>
 
 #include <twinmem/tracer/detail/period_timer.h>
 
@@ -8,7 +11,32 @@ namespace {
 
 /// Finished laps are read when this many events wait, so that a long iteration does not pile them
 /// up.
-constexpr std::size_t kLapsBeforeCollecting = 1024;
+constexpr std::size_t kMostPendingLaps = 1024;
+
+/// A period that was skipped keeps its earlier time. If it has none, it gets that of the last
+/// period that ended with the same two uses, which is its counterpart in another pass.
+void put_times(Trace& trace, const std::vector<std::int32_t>& periods,
+               const std::vector<double>& laps) {
+  std::vector<std::size_t> ends;
+  for (std::size_t i = 0; i < trace.uses.size(); ++i) {
+    if (trace.uses[i].adjusts) ends.push_back(i);
+  }
+  trace.period_seconds.resize(trace.uses.size(), -1);
+  for (std::size_t i = 0; i < laps.size(); ++i) {
+    if (periods[i] < 0 || std::cmp_greater_equal(periods[i], ends.size())) continue;
+    trace.period_seconds[ends[periods[i]]] = std::round(laps[i] * 1e9) / 1e9;
+  }
+  absl::flat_hash_map<std::pair<TensorId, TensorId>, double> by_last_uses;
+  for (std::size_t i = 0; i < trace.uses.size(); ++i) {
+    double& seconds = trace.period_seconds[i];
+    if (!trace.uses[i].adjusts) {
+      seconds = 0;
+      continue;
+    }
+    double& similar = by_last_uses[{i == 0 ? -1 : trace.uses[i - 1].id, trace.uses[i].id}];
+    seconds = similar = seconds < 0 ? similar : seconds;
+  }
+}
 
 }  // namespace
 
@@ -20,21 +48,22 @@ PeriodTimer::PeriodTimer(Streams& streams, ComputeList& list)
 void PeriodTimer::stop() {
   if (!running_) return;
   running_->stop();
-  if (running_->pending_laps() >= kLapsBeforeCollecting) running_->collect(false);
+  if (running_->pending_laps() >= kMostPendingLaps) running_->collect(false);
 }
 
 void PeriodTimer::start() {
   if (running_) running_->start();
 }
 
-void PeriodTimer::end_iteration(bool kept) {
+void PeriodTimer::end_iteration(Outcome outcome) {
   // Times that have arrived since the last look would be lost when the new laps take their place.
   collect(false);
-  if (running_ && list_.trace()) {
+  if (running_ && outcome != Outcome::PassedOver && timed_generation_ != list_.generation()) {
     running_->stop();
     finished_ = std::move(running_);
+    finished_periods_ = list_.traced_periods();
     finished_generation_ = list_.generation();
-    if (kept) timed_generation_ = list_.generation();
+    if (is_steady(outcome)) timed_generation_ = list_.generation();
   }
   collect(false);
   running_ = timed_generation_ == list_.generation()
@@ -45,19 +74,13 @@ void PeriodTimer::end_iteration(bool kept) {
 void PeriodTimer::collect(bool wait) {
   if (finished_ && finished_generation_ != list_.generation()) finished_.reset();
   if (!finished_ || !finished_->collect(wait)) return;
-  const std::vector<double> laps = std::move(finished_->lap_seconds());
+  std::vector<double> laps = std::move(finished_->lap_seconds());
   finished_.reset();
-  const auto& uses = list_.trace()->uses;
-  const auto periods =
-      std::count_if(uses.begin(), uses.end(), [](const auto& use) { return use.adjusts; });
   // The last group has no lap if no adjustment followed it.
-  if (std::ssize(laps) != periods && std::ssize(laps) != periods - 1) return;
+  if (laps.size() + 1 == finished_periods_.size()) laps.push_back(0);
+  if (laps.size() != finished_periods_.size()) return;
   list_.amend_trace([&](Trace& trace) {
-    trace.period_seconds.assign(trace.uses.size(), 0);
-    auto lap = laps.begin();
-    for (std::size_t i = 0; i < trace.uses.size() && lap != laps.end(); ++i) {
-      if (trace.uses[i].adjusts) trace.period_seconds[i] = std::round(*lap++ * 1e9) / 1e9;
-    }
+    put_times(trace, finished_periods_, laps);
     trace.h2d_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToDevice));
     trace.d2h_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToHost));
   });

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include <twinmem/stateful_tensor/detail/streams.h>
 #include <twinmem/tracer/detail/compute_list.h>
@@ -18,7 +19,9 @@ class PeriodTimer {
   void stop();
   void start();
   /// Call it after the list's `end_iteration`, with that call's result.
-  void end_iteration(bool kept);
+  void end_iteration(Outcome outcome);
+  /// Times no more of this iteration.
+  void give_up() { running_.reset(); }
   /// Puts finished times into the trace. With `wait`, it waits for them.
   void collect(bool wait);
   /// Whether the trace has its last times. They come late if the host is ahead of the device.
@@ -31,6 +34,8 @@ class PeriodTimer {
   ComputeList& list_;
   std::unique_ptr<Stopwatch> running_;
   std::unique_ptr<Stopwatch> finished_;
+  /// See `ComputeList::traced_periods`.
+  std::vector<std::int32_t> finished_periods_;
   std::int64_t finished_generation_ = -1;
   /// The trace whose times are settled.
   std::int64_t timed_generation_ = -1;

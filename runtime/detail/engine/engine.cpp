@@ -14,6 +14,10 @@
 namespace twinmem::detail {
 namespace {
 
+/// After so many passes under a plan of their own, the iteration may never end. It is then no
+/// longer timed or sampled, which would cost time and memory for ever.
+constexpr std::int64_t kPassesOfEndlessRun = 16;
+
 std::int64_t bytes_or_none(const std::optional<Size>& limit, std::int64_t whole_bytes) {
   return limit ? limit->bytes_of(whole_bytes) : kNever;
 }
@@ -32,8 +36,8 @@ Engine::Change::Change(Engine& engine) : engine_(engine) {
   Residency& residency = engine_.residency_;
   const std::int64_t other_bytes = engine_.collector_.pause();
   const Residency::Totals& activations = residency.activations();
-  residency.list().record_non_model(other_bytes - activations.device_bytes -
-                                    engine_.given_back_bytes_);
+  residency.foresight().record_non_model(other_bytes - activations.device_bytes -
+                                         engine_.given_back_bytes_);
   engine_.most_model_bytes_ = std::max(engine_.most_model_bytes_, residency.model_data().bytes());
   engine_.most_other_bytes_ = std::max(
       engine_.most_other_bytes_, other_bytes + activations.host_bytes - residency.kept_bytes());
@@ -66,7 +70,9 @@ Engine::Engine(const Device& device, std::shared_ptr<PlacementPolicy> policy, co
                   .stalls = accounts_.stalls()},
                  residency_, accounts_, [this](TensorId id) { return written_unannounced(id); }),
       collector_(device.state()),
-      timer_(state_.streams(), residency_.list()) {
+      timer_(state_.streams(), residency_.list()),
+      pass_timer_(state_.streams(), residency_.foresight().pass()) {
+  if (planner_.policy().follows_passes()) residency_.foresight().plan_by_passes();
   if (limits.memory_limit) {
     const std::int64_t bytes = limits.memory_limit->bytes_of(device.total_bytes());
     if (bytes > device.total_bytes()) {
@@ -239,14 +245,33 @@ void Engine::begin_phase(bool stepping) {
   stepping_ = stepping;
 }
 
+void Engine::end_pass() {
+  if (residency_.foresight().records_pass()) pass_timer_.end_iteration(residency_.end_pass());
+}
+
+void Engine::begin_call(PassKind kind, std::string_view module) {
+  begin_phase(kind == PassKind::Step);
+  Foresight& foresight = residency_.foresight();
+  const std::optional<PassKey> key = foresight.note_call(kind, module);
+  if (!key) return;
+  const Change change(*this);
+  end_pass();
+  foresight.begin_pass(*key);
+  if (foresight.guided_passes() < kPassesOfEndlessRun) return;
+  timer_.give_up();
+  collector_.finish();
+}
+
 void Engine::end_iteration() {
   check_callable("end_iteration");
   const Change change(*this);
   timer_.stop();
   collector_.end_period(residency_.model_data().host_bytes, false);
   given_back_bytes_ = 0;
-  const bool first = warmup() || accounts_.history().empty();
-  const bool steady = residency_.end_iteration();
+  end_pass();
+  const bool first = !residency_.list().trace() || accounts_.history().empty();
+  const Outcome outcome = residency_.end_iteration();
+  const bool steady = is_steady(outcome);
   if (residency_.list().trace()) {
     collector_.finish();
     // Packs are of use only to a model that moves. What packing moves counts for this iteration.
@@ -261,7 +286,7 @@ void Engine::end_iteration() {
       transfers_.arena().trim();
     }
   }
-  timer_.end_iteration(steady);
+  timer_.end_iteration(outcome);
   accounts_.end_iteration(steady, collector_.take_peak_bytes());
   transfers_.start_iteration();
   state_.refresh(steady);
@@ -273,7 +298,7 @@ void Engine::end_iteration() {
 
 void Engine::follow_saved_trace(const Trace& saved, const std::string& source) {
   check_callable("load_trace");
-  if (!warmup()) {
+  if (residency_.list().trace()) {
     fail<StateError>("load_trace stands in for the warm-up, which is over. Call it before the ",
                      "first iteration");
   }
@@ -287,7 +312,9 @@ void Engine::follow_saved_trace(const Trace& saved, const std::string& source) {
 
 std::shared_ptr<const Trace> Engine::trace(bool wait) {
   timer_.collect(wait);
-  return residency_.list().trace();
+  if (residency_.list().trace() || warmup()) return residency_.list().trace();
+  pass_timer_.collect(wait);
+  return residency_.foresight().pass().trace();
 }
 
 }  // namespace twinmem::detail

@@ -131,9 +131,8 @@ class Engine final : public BlockOwner,
   void wait_unlocked(absl::FunctionRef<void()> wait);
   /// The same, and no other thread can evict either, not even for an allocation of its own.
   void run_undisturbed(absl::FunctionRef<void()> work);
-  /// Says that a forward pass, or with `stepping` an optimizer step, begins. It tells lasting
-  /// memory from activations in the message of an OutOfMemoryError.
-  void begin_phase(bool stepping);
+  /// Says that an outermost module is called, or that an optimizer's step begins.
+  void begin_call(PassKind kind, std::string_view module = "");
   void end_iteration();
   /// Lets a trace from an earlier run stand in for the warm-up. `source` is for messages.
   void follow_saved_trace(const Trace& saved, const std::string& source);
@@ -286,9 +285,14 @@ class Engine final : public BlockOwner,
   [[nodiscard]] PlacementLimits limits() const;
   [[nodiscard]] const Accounts& statistics() const { return accounts_; }
   [[nodiscard]] const MemoryStats& memory_stats() const { return collector_.stats(); }
-  [[nodiscard]] bool warmup() const { return !residency_.list().trace(); }
-  /// The trace, with its times if the device has got that far or if `wait`.
+  [[nodiscard]] bool warmup() const {
+    return !residency_.list().trace() && residency_.foresight().guided_passes() == 0;
+  }
+  /// The trace, with its times if the device has got that far or if `wait`. In a loop that has
+  /// ended no iteration, it is that of one pass.
   std::shared_ptr<const Trace> trace(bool wait);
+  /// See `ComputeList::work`.
+  [[nodiscard]] double last_work() const { return residency_.list().work(); }
   [[nodiscard]] bool times_settled() const { return timer_.settled(); }
   [[nodiscard]] const PlacementPolicy& policy() const { return planner_.policy(); }
   [[nodiscard]] const Device& device() const { return device_; }
@@ -310,6 +314,9 @@ class Engine final : public BlockOwner,
 
   Engine(const Device& device, std::shared_ptr<PlacementPolicy> policy, const Limits& limits,
          Payloads payloads);
+  /// It tells lasting memory from activations in the message of an OutOfMemoryError.
+  void begin_phase(bool stepping);
+  void end_pass();
   [[nodiscard]] Conditions conditions() const;
   /// What the limits leave now for one more tensor of model data, or for an activation.
   [[nodiscard]] std::int64_t free_bytes(bool for_activation = false) const;
@@ -350,6 +357,7 @@ class Engine final : public BlockOwner,
   Transfers transfers_;
   Collector collector_;
   PeriodTimer timer_;
+  PeriodTimer pass_timer_;
   std::optional<DeviceState::Cap> cap_;
   Clients<EngineClient> clients_;
   Turn turn_;

@@ -187,9 +187,10 @@ void Engine::adjust() {
   await_turn();
   const Change change(*this);
   const Decision& decision = planner_.decide(conditions());
-  const bool new_period = residency_.list().record_adjustment();
-  if (new_period) {
-    timer_.stop();
+  const Foresight::NewPeriod new_period = residency_.foresight().record_adjustment();
+  if (new_period.pass) pass_timer_.stop();
+  if (new_period.iteration) timer_.stop();
+  if (new_period.iteration || new_period.pass) {
     collector_.end_period(residency_.model_data().host_bytes, true);
     given_back_bytes_ = 0;
   }
@@ -200,7 +201,8 @@ void Engine::adjust() {
     if (entry.pins > 0 && entry.on_device) transfers_.block(id)->prepare(entry.writing);
   }
   unprepared_.clear();
-  if (new_period) timer_.start();
+  if (new_period.iteration) timer_.start();
+  if (new_period.pass) pass_timer_.start();
 }
 
 bool Engine::fits(std::span<const Request> requests) const {

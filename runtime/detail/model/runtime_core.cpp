@@ -169,7 +169,10 @@ std::shared_ptr<Units::Call> RuntimeCore::enter_unit(std::vector<at::Tensor> ten
   if (engine_->backend().capturing()) {
     engine_->refuse_capture(tensors.empty() ? "a managed model" : data_.name_of(tensors.front()));
   }
-  if (!training_now()) engine_->begin_phase(false);
+  if (!training_now()) {
+    engine_->begin_call(c10::GradMode::is_enabled() ? PassKind::Training : PassKind::Inference,
+                        name);
+  }
   std::shared_ptr<void> scope = activations_ ? activations_->enter(std::move(name)) : nullptr;
   auto call = std::make_shared<Units::Call>(units_->enter(std::move(tensors)));
   call->activation_scope = std::move(scope);
@@ -232,7 +235,7 @@ std::shared_ptr<void> RuntimeCore::guard_step() {
   check_open("step");
   trainer_ = std::this_thread::get_id();
   before_weights_change();
-  if (held.use_count() == 1) engine_->begin_phase(true);
+  if (held.use_count() == 1) engine_->begin_call(PassKind::Step);
   return held;
 }
 

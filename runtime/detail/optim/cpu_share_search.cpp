@@ -44,6 +44,11 @@ std::vector<std::size_t> choose_for_cpu(std::span<const std::int64_t> elements, 
   return chosen;
 }
 
+void CpuShareSearch::trust_rates() {
+  if (trials_ > 1) share_ = best_share_;
+  finished_ = true;
+}
+
 void CpuShareSearch::record(const CpuShareSample& sample) {
   const double tried = share_;
   const bool better = trials_ == 0 || sample.step_seconds < (1 - kLeastGain) * best_seconds_;

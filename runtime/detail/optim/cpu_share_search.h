@@ -44,6 +44,11 @@ class TWINMEM_API CpuShareSearch {
   [[nodiscard]] bool finished() const { return finished_; }
   /// Takes a sample at `share()`, and moves on.
   void record(const CpuShareSample& sample);
+  /// Ends the search, for a loop whose steps cannot be compared. The share that the rates gave
+  /// stays, unless another has already proved faster.
+  void trust_rates();
+  /// Whether the first sample has been taken.
+  [[nodiscard]] bool started() const { return trials_ > 0; }
 
  private:
   double share_ = 0;

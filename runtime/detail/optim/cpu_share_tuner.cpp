@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <vector>
 
 #include <twinmem/runtime/detail/optim/cpu_share_tuner.h>
@@ -14,6 +15,8 @@ namespace {
 constexpr std::int64_t kLeastStreamedBytes = std::int64_t{64} << 20;
 /// More than any cache holds.
 constexpr std::int64_t kMostSampleElements = std::int64_t{48} << 20;
+/// The times of steps whose work differs by this part say nothing of the share.
+constexpr double kMostWorkChange = 0.1;
 
 /// Memory that is touched on all threads. In each format, this byte makes a number near 1.
 std::unique_ptr<char[]> filled(std::int64_t bytes) {
@@ -55,8 +58,24 @@ double measure_cpu_update_rate(const UpdateRule& rule, std::int64_t count) {
   return static_cast<double>(count) / seconds[1];
 }
 
+void CpuShareTuner::compare_work(const Engine& engine) {
+  const auto& history = engine.statistics().history();
+  const double before =
+      std::exchange(work_, !history.empty() && history.back().steady ? engine.last_work() : 0);
+  if (before > 0 && work_ > 0 && std::abs(work_ - before) > kMostWorkChange * before) {
+    work_varies_ = true;
+  }
+}
+
 void CpuShareTuner::after_step(Engine& engine, const CpuWorkload& workload) {
   if (search_.finished()) return;
+  compare_work(engine);
+  if (work_varies_ && search_.started()) {
+    search_.trust_rates();
+    timing_.reset();
+    log(LogLevel::Info, "steps differ in size, so the CPU's share stays at ", search_.share());
+    return;
+  }
   const std::int64_t iteration = engine.statistics().current().iteration;
   // More slack means a new plan, whose first iterations say nothing of the share.
   const PlacementLimits limits = engine.limits();

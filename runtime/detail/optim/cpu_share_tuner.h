@@ -44,6 +44,7 @@ class CpuShareTuner {
     std::int64_t iteration = -1;
   };
 
+  void compare_work(const Engine& engine);
   void read_timing(Engine& engine, const CpuWorkload& workload);
 
   CpuShareSearch search_;
@@ -52,6 +53,9 @@ class CpuShareTuner {
   std::int64_t first_iteration_ = 0;
   std::int64_t slack_bytes_ = 0;
   double cpu_rate_ = 0;
+  /// The work of the last iteration, or zero if that was not steady.
+  double work_ = 0;
+  bool work_varies_ = false;
 };
 
 }  // namespace twinmem::detail

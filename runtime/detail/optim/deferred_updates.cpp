@@ -184,8 +184,7 @@ void DeferredUpdates::measure(Member& member, const at::Tensor& gradient) {
 /// Measures a gradient while it is still on the device, so that `step` need not fetch it again.
 void DeferredUpdates::gradient_arrived(const at::Tensor& weight) {
   Member* member = find(weight);
-  // With several backward passes in a step, only the last is measured. Their number probably stays.
-  if (member == nullptr || ++member->arrivals < member->usual_arrivals) return;
+  if (member == nullptr || !member->arrivals.add()) return;
   const Busy busy(*this);
   const at::Tensor& gradient = weight.grad();
   const Managed found = locate(gradient);
@@ -253,7 +252,7 @@ void DeferredUpdates::put_off(Updates updates) {
   watchers_.clear();
   for (Member& member : members_) {
     member.measured.reset();
-    member.usual_arrivals = std::exchange(member.arrivals, 0);
+    member.arrivals.end_step();
     watch_state(member);
     if (!member.pending || member.runtime() == nullptr) continue;
     watch(member.pending->gradient, member, Role::Gradient);

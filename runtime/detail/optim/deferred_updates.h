@@ -10,6 +10,7 @@
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/inlined_vector.h>
 
+#include <twinmem/runtime/detail/optim/arrivals.h>
 #include <twinmem/runtime/detail/optim/cpu_share.h>
 #include <twinmem/runtime/detail/optim/settings.h>
 #include <twinmem/runtime/detail/optim/slot.h>
@@ -133,9 +134,7 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
     [[nodiscard]] bool has_measured(StorageKey gradient) const {
       return measured && measured->storage && storage_key(*measured->storage) == gradient;
     }
-    /// How often backward has delivered a gradient since the last step, and in the step before.
-    std::int64_t arrivals = 0;
-    std::int64_t usual_arrivals = 0;
+    Arrivals arrivals;
     /// It rises in the order in which the last updates were needed.
     std::int64_t needed_at = 0;
     /// The CPU did its last update, and so will probably do the next.

@@ -164,6 +164,19 @@ TEST_CASE("the search leaves out the shares that could gain under 3% of a step")
   CHECK(search.share() == 0);
 }
 
+TEST_CASE("where steps cannot be compared, the share that the rates gave stays") {
+  const bool tried = GENERATE(false, true);
+  detail::CpuShareSearch search;
+  search.record({1.0, 0.7, 0.6, 0.7, 0.7});
+  const double guess = search.share();
+  if (tried) search.record({0.7, 0.4, 0.3, 0.7, 0.7});
+  REQUIRE(guess > 0);
+  REQUIRE((search.share() != guess) == tried);
+  search.trust_rates();
+  CHECK(search.finished());
+  CHECK(search.share() == guess);
+}
+
 TEST_CASE("a trace's times are settled only once those of a steady iteration have arrived") {
   const Device device("emulated");
   const detail::Lock lock;

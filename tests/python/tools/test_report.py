@@ -191,9 +191,8 @@ def test_a_runtime_reports_on_its_own_policy_and_iterations(job, tmp_path):
 
 def test_a_loop_that_never_repeats_is_named(job):
     runtime, model, optimizer = job
-    for passes in (1, 2, 1, 2, 1, 2):
-        for _ in range(passes):
-            mlp_loss(model).backward()
+    for skipped in (1, 2, 1, 2, 1, 2):
+        mlp_loss(model[skipped:]).backward()
         optimizer.step()
         optimizer.zero_grad()
     assert runtime.report().bottleneck == "an order of uses that changes"

@@ -98,8 +98,8 @@ class Report:
             self.bottleneck = "an order of uses that changes"
             self.advice = (
                 "Iterations do not repeat, so less is fetched ahead. Unless the model chooses its "
-                "own path, call rt.end_iteration() after passes that have no optimizer step, and "
-                "keep the number of passes in a step the same."
+                "own path, use the policy auto, which allows for any number of passes in a step. "
+                "With another policy, keep that number the same."
             )
         else:
             self.bottleneck = bottleneck(self._result)

@@ -138,7 +138,7 @@ class Escapes:
         size = _core.format_bytes(self._state_bytes(self._other_optimizers()))
         warnings.warn(
             "the model is being trained, but twinmem has no optimizer and no iteration has "
-            f"ended, so optimizer state ({size}) stays on the device and nothing is fetched ahead. "
+            f"ended, so optimizer state ({size}) stays on the device. "
             "Call rt.manage_optimizer(optimizer), or use twinmem.managed_trainer",
             stacklevel=1,
         )

@@ -63,7 +63,7 @@ class Runtime(TraceMethods, CheckpointMethods):
                 self._optimizers.remove(step)
 
     def end_iteration(self) -> None:
-        """Ends the iteration. Only a loop without a managed optimizer needs to call it."""
+        """Ends the iteration, in a loop without a managed optimizer."""
         self._optimizers.begin_iteration()
         for unit in self._units:
             unit.forget_calls()
