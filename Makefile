@@ -10,7 +10,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 # All builds of the package share build/release, so nothing is compiled twice.
 package_options := --verbose --no-deps --no-build-isolation -C build-dir=build/release \
-	-C build.targets=_core -C cmake.define.TWINMEM_TESTS=ON
+	-C build.targets=_core -C cmake.define.TWINMEM_TESTS=ON -C cmake.define.TWINMEM_UNITY=ON
 # Clang reads a precompiled header several times faster than GCC does, so the checks use it.
 # GCC 12's std::stable_sort calls a function that it has itself deprecated.
 check_flags := -O0 -gline-tables-only -Wno-deprecated-declarations
@@ -78,12 +78,13 @@ tidy: tools ## Run clang-tidy on all code, or on the files in TIDY
 	@echo $(TIDY) | xargs -n 1 -P $(JOBS) clang-tidy-$(LLVM) -p build/tidy --quiet
 
 asan: tools ## Run the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
-	$(call configure_check,asan) -DTWINMEM_CUDA=OFF -DTWINMEM_SANITIZE=address,undefined
+	$(call configure_check,asan) -DTWINMEM_UNITY=ON -DTWINMEM_CUDA=OFF \
+		-DTWINMEM_SANITIZE=address,undefined
 	cmake --build build/asan --target unit_tests
 	$(ctest) build/asan --tests-regex '^(plain|core|fuzz.*)$$'
 
 tsan: tools ## Run the C++ tests that have threads under ThreadSanitizer
-	$(call configure_check,tsan) -DTWINMEM_CUDA=OFF -DTWINMEM_SANITIZE=thread
+	$(call configure_check,tsan) -DTWINMEM_UNITY=ON -DTWINMEM_CUDA=OFF -DTWINMEM_SANITIZE=thread
 	cmake --build build/tsan --target core_tests
 	$(ctest) build/tsan --tests-regex '^core$$'
 

@@ -5,6 +5,7 @@ target_link_libraries(_core PRIVATE twinmem twinmem_common ${TORCH_ROOT}/lib/lib
 target_link_options(_core PRIVATE LINKER:--as-needed)
 # The module only forwards calls, and compiles in half the time this way.
 target_compile_options(_core PRIVATE -Os)
+set_target_properties(_core PROPERTIES UNITY_BUILD ${TWINMEM_UNITY} UNITY_BUILD_BATCH_SIZE 5)
 twinmem_precompile(_core <pybind11/pybind11.h> <pybind11/stl.h> <torch/csrc/utils/pybind.h>)
 
 # The package carries libtwinmem and Abseil in lib/. An RPATH, unlike a RUNPATH, also serves the
