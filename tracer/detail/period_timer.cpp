@@ -23,7 +23,7 @@ void put_times(Trace& trace, const std::vector<std::int32_t>& periods,
   }
   trace.period_seconds.resize(trace.uses.size(), -1);
   for (std::size_t i = 0; i < laps.size(); ++i) {
-    if (periods[i] < 0 || std::cmp_greater_equal(periods[i], ends.size())) continue;
+    if (periods[i] < 0) continue;
     trace.period_seconds[ends[periods[i]]] = std::round(laps[i] * 1e9) / 1e9;
   }
   absl::flat_hash_map<std::pair<TensorId, TensorId>, double> by_last_uses;
@@ -79,6 +79,9 @@ void PeriodTimer::collect(bool wait) {
   // The last group has no lap if no adjustment followed it.
   if (laps.size() + 1 == finished_periods_.size()) laps.push_back(0);
   if (laps.size() != finished_periods_.size()) return;
+  // Packing may have merged periods since they were timed.
+  const auto periods = std::ranges::count(list_.trace()->uses, true, &TensorUse::adjusts);
+  if (std::ranges::max(finished_periods_) >= periods) return;
   list_.amend_trace([&](Trace& trace) {
     put_times(trace, finished_periods_, laps);
     trace.h2d_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToDevice));

@@ -265,7 +265,7 @@ def test_a_model_larger_than_the_machine_is_refused_before_training(device):
 
 
 def test_a_pack_has_few_members_however_many_small_tensors_there_are(device):
-    model = nn.ParameterList(torch.zeros(4) for _ in range(200))
+    model = torch.nn.ParameterList(torch.zeros(4) for _ in range(200))
     model.extend(torch.zeros(2**18) for _ in range(4))
     with twinmem.manage(model, device=device, model_data_limit="3MiB") as rt, torch.no_grad():
         for _ in range(2):
