@@ -14,6 +14,8 @@ constexpr std::size_t kMostFormerTraces = 3;
 /// each time, so a loop whose number of passes is random soon stays with its longest trace.
 constexpr std::int64_t kFirstShortStreak = 4;
 constexpr std::int64_t kMostDoublings = 4;
+/// After so many that leave out any passes, the next that is as long as all of them does.
+constexpr std::int64_t kLongShortRun = 32;
 /// What follows a pass, such as clipping, can belong to another pass in the trace. Finding it there
 /// takes up to two uses.
 constexpr std::int64_t kSurprisesOfPass = 2;
@@ -48,8 +50,10 @@ bool ComputeList::take_up_former_trace() {
 
 bool ComputeList::begin_pass(PassKey key) {
   if (has_room(now_.passes.size())) now_.passes.push_back({key, std::ssize(now_.trace.uses)});
-  // A trace without marks is followed by its uses alone.
-  if (known_.passes.empty()) return trace() != nullptr;
+  // A trace without marks is followed by its uses alone, until the iteration has outgrown it.
+  if (known_.passes.empty()) {
+    return trace() && !now_.overflowed && now_.trace.uses.size() < trace()->uses.size();
+  }
   std::optional<std::size_t> pass = known_.find_pass(key, now_.next_pass);
   // Changing plans in the middle of an iteration costs more than skipping a part of this one.
   const bool better_start = now_.passes.size() == 1 && pass != 0;
@@ -121,6 +125,7 @@ void ComputeList::record_free(TensorId id) {
 bool ComputeList::record_adjustment() {
   if (now_.group_start == std::ssize(now_.trace.uses)) return false;
   now_.trace.uses.back().adjusts = true;
+  ++now_.period_count;
   now_.group_start = std::ssize(now_.trace.uses);
   return true;
 }
@@ -165,9 +170,12 @@ bool ComputeList::covered() const {
 }
 
 bool ComputeList::stays_short() {
-  if (!same_keys(now_.passes, short_passes_)) short_streak_ = 0;
-  short_passes_ = now_.passes;
-  if (++short_streak_ < kFirstShortStreak << std::min(shortenings_, kMostDoublings)) return false;
+  ShortRun& run = short_run_;
+  run.streak = same_keys(now_.passes, run.passes) ? run.streak + 1 : 1;
+  run.passes = now_.passes;
+  run.most_passes = std::max(run.most_passes, run.passes.size());
+  if (++run.iterations >= kLongShortRun && run.passes.size() == run.most_passes) return true;
+  if (run.streak < kFirstShortStreak << std::min(shortenings_, kMostDoublings)) return false;
   ++shortenings_;
   return true;
 }
@@ -242,7 +250,7 @@ Outcome ComputeList::end_iteration(const Describe& describe) {
     finish_recording();
     outcome = judge(describe);
     if (is_steady(outcome)) raise_curve();
-    if (outcome != Outcome::Covered) short_streak_ = 0;
+    if (outcome != Outcome::Covered) short_run_ = {};
   }
   match_periods(outcome);
   const auto& curve = now_.trace.non_model_bytes;
@@ -270,6 +278,12 @@ void ComputeList::amend_trace(const std::function<void(Trace&)>& amend) {
   auto amended = std::make_shared<Trace>(*trace());
   amend(*amended);
   known_.trace = std::move(amended);
+}
+
+KnownTrace* ComputeList::find(std::int64_t generation) {
+  if (known_.generation == generation) return &known_;
+  const auto found = std::ranges::find(former_, generation, &KnownTrace::generation);
+  return found == former_.end() ? nullptr : &*found;
 }
 
 std::int64_t ComputeList::next_use(TensorId id) const {

@@ -71,6 +71,11 @@ class ComputeList {
   void follow_saved_trace(std::shared_ptr<const Trace> trace);
   /// Replaces the trace by a copy with other measurements. `amend` must leave the uses alone.
   void amend_trace(const std::function<void(Trace&)>& amend);
+  /// The trace of this generation, which may be a former one by now. Null if it is forgotten.
+  [[nodiscard]] KnownTrace* find(std::int64_t generation);
+  [[nodiscard]] bool timed() const { return known_.timed; }
+  /// The periods that this iteration has begun.
+  [[nodiscard]] std::int64_t period_count() const { return now_.period_count; }
   /// Changes when the trace's uses do.
   [[nodiscard]] std::int64_t generation() const { return known_.generation; }
 
@@ -92,6 +97,7 @@ class ComputeList {
     /// For each use, the index at which the trace foresaw it, or -1.
     std::vector<std::int32_t> places;
     std::int64_t group_start = 0;
+    std::int64_t period_count = 0;
     std::int64_t leading_non_model_bytes = 0;
     /// The uses that were not the next one of the trace.
     std::int64_t surprises = 0;
@@ -99,6 +105,15 @@ class ComputeList {
     std::size_t next_pass = 0;
     bool unforeseen_pass = false;
     bool overflowed = false;
+  };
+
+  /// The latest iterations, if all of them left passes out.
+  struct ShortRun {
+    std::int64_t iterations = 0;
+    std::size_t most_passes = 0;
+    /// The passes of the last, and how many in a row have had them.
+    std::vector<PassMark> passes;
+    std::int64_t streak = 0;
   };
 
   void follow(TensorId id);
@@ -128,9 +143,7 @@ class ComputeList {
   std::int64_t index_ = -1;
   std::int64_t jumps_ = 0;
   std::int64_t generations_ = 0;
-  /// The passes of the last covered iteration, and how many in a row have had them.
-  std::vector<PassMark> short_passes_;
-  std::int64_t short_streak_ = 0;
+  ShortRun short_run_;
   std::int64_t shortenings_ = 0;
   TensorId previous_id_ = -1;
   bool lost_ = false;

@@ -40,6 +40,8 @@ class KnownTrace {
   std::int64_t generation = 0;
   /// The last iteration that ended under it kept to it.
   bool proven = false;
+  /// An iteration that kept to it has been timed.
+  bool timed = false;
 
  private:
   /// The indices of all uses, sorted by id, and where each id's share starts.

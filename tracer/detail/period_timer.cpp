@@ -40,11 +40,6 @@ void put_times(Trace& trace, const std::vector<std::int32_t>& periods,
 
 }  // namespace
 
-PeriodTimer::PeriodTimer(Streams& streams, ComputeList& list)
-    : streams_(streams),
-      list_(list),
-      running_(std::make_unique<Stopwatch>(streams, Stream::Compute)) {}
-
 void PeriodTimer::stop() {
   if (!running_) return;
   running_->stop();
@@ -52,27 +47,29 @@ void PeriodTimer::stop() {
 }
 
 void PeriodTimer::start() {
+  // Which trace an iteration follows is known only once it has begun.
+  if (list_.period_count() == 1 && !list_.timed()) {
+    running_ = std::make_unique<Stopwatch>(streams_, Stream::Compute);
+  }
   if (running_) running_->start();
 }
 
 void PeriodTimer::end_iteration(Outcome outcome) {
   // Times that have arrived since the last look would be lost when the new laps take their place.
   collect(false);
-  if (running_ && outcome != Outcome::PassedOver && timed_generation_ != list_.generation()) {
-    running_->stop();
-    finished_ = std::move(running_);
-    finished_periods_ = list_.traced_periods();
-    finished_generation_ = list_.generation();
-    if (is_steady(outcome)) timed_generation_ = list_.generation();
-  }
+  std::unique_ptr<Stopwatch> laps = std::move(running_);
+  if (!laps || outcome == Outcome::PassedOver || list_.timed()) return;
+  laps->stop();
+  finished_ = std::move(laps);
+  finished_periods_ = list_.traced_periods();
+  finished_generation_ = list_.generation();
+  list_.find(finished_generation_)->timed = is_steady(outcome);
   collect(false);
-  running_ = timed_generation_ == list_.generation()
-                 ? nullptr
-                 : std::make_unique<Stopwatch>(streams_, Stream::Compute);
 }
 
 void PeriodTimer::collect(bool wait) {
-  if (finished_ && finished_generation_ != list_.generation()) finished_.reset();
+  KnownTrace* const known = list_.find(finished_generation_);
+  if (known == nullptr) finished_.reset();
   if (!finished_ || !finished_->collect(wait)) return;
   std::vector<double> laps = std::move(finished_->lap_seconds());
   finished_.reset();
@@ -80,13 +77,13 @@ void PeriodTimer::collect(bool wait) {
   if (laps.size() + 1 == finished_periods_.size()) laps.push_back(0);
   if (laps.size() != finished_periods_.size()) return;
   // Packing may have merged periods since they were timed.
-  const auto periods = std::ranges::count(list_.trace()->uses, true, &TensorUse::adjusts);
+  const auto periods = std::ranges::count(known->trace->uses, true, &TensorUse::adjusts);
   if (std::ranges::max(finished_periods_) >= periods) return;
-  list_.amend_trace([&](Trace& trace) {
-    put_times(trace, finished_periods_, laps);
-    trace.h2d_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToDevice));
-    trace.d2h_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToHost));
-  });
+  auto trace = std::make_shared<Trace>(*known->trace);
+  put_times(*trace, finished_periods_, laps);
+  trace->h2d_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToDevice));
+  trace->d2h_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToHost));
+  known->trace = std::move(trace);
 }
 
 }  // namespace twinmem::detail

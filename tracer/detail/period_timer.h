@@ -13,7 +13,7 @@ namespace twinmem::detail {
 /// trace, and reads the times once the device has got that far.
 class PeriodTimer {
  public:
-  PeriodTimer(Streams& streams, ComputeList& list);
+  PeriodTimer(Streams& streams, ComputeList& list) : streams_(streams), list_(list) {}
 
   /// These bracket an adjustment that opens a period, so that stalls are left out.
   void stop();
@@ -25,9 +25,7 @@ class PeriodTimer {
   /// Puts finished times into the trace. With `wait`, it waits for them.
   void collect(bool wait);
   /// Whether the trace has its last times. They come late if the host is ahead of the device.
-  [[nodiscard]] bool settled() const {
-    return timed_generation_ == list_.generation() && !finished_;
-  }
+  [[nodiscard]] bool settled() const { return list_.timed() && !finished_; }
 
  private:
   Streams& streams_;
@@ -37,8 +35,6 @@ class PeriodTimer {
   /// See `ComputeList::traced_periods`.
   std::vector<std::int32_t> finished_periods_;
   std::int64_t finished_generation_ = -1;
-  /// The trace whose times are settled.
-  std::int64_t timed_generation_ = -1;
 };
 
 }  // namespace twinmem::detail

@@ -153,6 +153,24 @@ TEST_CASE("a lasting change in the number of passes becomes the trace") {
   CHECK(std::ssize(loop.books.list().trace()->uses) == (3 + 3 * after) * kLayers);
 }
 
+TEST_CASE("an early evaluation does not stay in the trace of a loop whose passes vary") {
+  Loop loop(30);
+  loop.train(1);
+  loop.infer(20);
+  for (int i = 0; i < 40; ++i) loop.train(2 - i % 2);
+  CHECK(std::ssize(loop.books.list().trace()->uses) == (3 + 3 * 2) * kLayers);
+}
+
+TEST_CASE("inference gets a plan of its own after a trace that has no marks") {
+  Loop loop(12);
+  for (int i = 0; i < 3; ++i) loop.train(1);
+  loop.books.list().set_trace(loop.books.list().trace());
+  loop.infer(8);
+  loop.moved_bytes = 0;
+  loop.infer(10);
+  CHECK(loop.moved_bytes <= 10 * (kLayers - 10) * kBytes);
+}
+
 TEST_CASE("a loop that never ends an iteration is fetched ahead, also past the recording's bound") {
   Loop loop(12, 10 * kLayers);
   loop.infer(4);

@@ -79,7 +79,8 @@ def test_a_llama_gets_the_same_bits_at_every_limit(device, backward_calls):
                 "model_data_limit", 7.1 * weight_bytes(model)
             )
             assert (runtime.totals.evictions > 0) == bool(limits)
-            assert runtime.last_iteration.steady == (len(backward_calls) == 1)
+            # The fourth step has more passes than any before it, unless all have one.
+            assert all(each.steady for each in runtime.history[3:]) == (len(backward_calls) == 1)
             return snapshot(model, optimizer)
 
     expected = result(None, 0.0)

@@ -89,6 +89,20 @@ def test_one_odd_iteration_leaves_the_next_ones_their_plan(device, kind, event):
     assert all(stats.steady for stats in beside_plain(device, mlp, kind, loop)[8:])
 
 
+def test_an_evaluation_that_comes_again_is_timed_too(device):
+    model = mlp().to(TORCH_DEVICE)
+    optimizer = AdamW(model.parameters())
+    with twinmem.manage(model, optimizer, device, model_data_limit=weight_bytes(model)) as rt:
+        for _ in range(2):
+            for _ in range(5):
+                step(model, optimizer)
+            plain = rt.trace
+            infer(model, 3)
+            step(model, optimizer)
+        assert len(rt.trace.uses) > len(plain.uses)
+        assert sum(rt.trace.period_seconds) > 0
+
+
 @pytest.mark.parametrize("calls", ["the model", "its parts in turn"])
 def test_inference_needs_no_end_of_an_iteration(device, calls):
     model = mlp(layers=16).to(TORCH_DEVICE)
