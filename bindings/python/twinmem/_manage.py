@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from twinmem import _core
 from twinmem._checkpoint.filling import Filler, Initialiser
 from twinmem._errors import InvalidArgumentError
+from twinmem._optim.late_weights import keeping_masters
 from twinmem._optim.managed import check_optimizer
 from twinmem._placement import PolicyLike
 from twinmem._runtime.runtime import Runtime
@@ -95,7 +96,8 @@ def manage(
     try:
         if optimizer is not None:
             runtime.manage_optimizer(optimizer)
-        filler.fill()
+        with keeping_masters():
+            filler.fill()
     except BaseException:
         runtime.close()
         raise

@@ -123,6 +123,12 @@ void DeferredUpdates::attach(RuntimeCore& runtime) {
   if (largest != nullptr) runtime.check_training(growth, op_bytes, largest->weight());
   attached_ = runtime.weak_from_this();
   join(runtime);
+  // A write that comes before a weight's next step must find its remainder.
+  const Busy busy(*this);
+  for (Member& member : members_) {
+    if (member.pending || member.runtime() != &runtime || !member.remainder().defined()) continue;
+    if (!distribution_of(member.weight()) && member.state_fits()) bind(member);
+  }
 }
 
 void DeferredUpdates::join(RuntimeCore& runtime) {

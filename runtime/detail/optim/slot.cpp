@@ -141,6 +141,8 @@ void Slot::bind(RuntimeCore* fallback, bool stepping) {
     follow_version();
     return;
   }
+  // No runtime has seen the writes up to now.
+  if (!values_.defined() && !distribution_of(weight_)) follow_version();
   runtime_ = owner->weak_from_this();
   if (!locate(weight_) ||
       (stepping && owner->trains_here() && weight_.grad().defined() && !locate(weight_.grad()))) {
@@ -160,7 +162,7 @@ void Slot::bind(RuntimeCore* fallback, bool stepping) {
       !locate(weight_) && weight_.device() == owner->engine().backend().torch_device();
   values_ = left_alone ? at::Tensor() : raw_alias(weight_);
   conform_state();
-  if (std::exchange(left_alone_, left_alone) || left_alone) follow_version();
+  if (left_alone) follow_version();
 }
 
 /// For a weight that is not managed, the version tells that someone wrote it but not where. So the

@@ -109,8 +109,6 @@ class Slot {
   at::Tensor values_before_;
   std::vector<StateTensor> state_;
   std::int64_t version_ = 0;
-  /// The weight is on a runtime's device but not managed, as a view of a shared buffer is.
-  bool left_alone_ = false;
 };
 
 /// The shape of a part for a weight of the shape `sizes`.

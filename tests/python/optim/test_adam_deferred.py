@@ -6,6 +6,7 @@ import io
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 import twinmem
@@ -200,6 +201,39 @@ def test_an_outside_write_reaches_the_master_of_the_elements_that_it_changes(
         assert torch.equal(
             optimizer.master_weight(model[2][1].weight), reference.master_weight(plain[2][1].weight)
         )
+
+
+@pytest.mark.parametrize("shown", [False, True])
+@pytest.mark.parametrize("when", ["before manage", "after manage", "assigned after manage"])
+def test_a_write_before_the_first_step_under_a_runtime_reaches_the_master(device, when, shown):
+    model, optimizer, _ = trained()
+    weight, other = model[2][0].weight, model[2][1].weight
+    expected, unchanged = optimizer.master_weight(weight), optimizer.master_weight(other)
+    optimizer.param_groups[0]["lr"] = 0
+    train(model, optimizer, 1)
+    if shown:
+        assert optimizer.state[weight]["remainder"].any()
+    values = weight.detach().clone()
+    values[::2] = expected[::2] = 0.5
+    if when == "before manage":
+        weight.detach().copy_(values)
+        expected = values.float()
+    with twinmem.manage(model, optimizer, device, model_data_limit="100kB"), torch.no_grad():
+        if when != "before manage":
+            (assign_data if "assigned" in when else torch.Tensor.copy_)(weight, values)
+        with torch.enable_grad():
+            train(model, optimizer, 1)
+        assert torch.equal(optimizer.master_weight(weight), expected)
+        assert torch.equal(optimizer.master_weight(other), unchanged)
+
+
+def test_weights_that_manage_loads_after_the_state_keep_their_low_bits(device, tmp_path):
+    saved, saved_optimizer, _ = trained()
+    save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    model, optimizer, _ = trained(steps=0)
+    optimizer.load_state_dict(saved_optimizer.state_dict())
+    with twinmem.manage(model, optimizer, device, weights=tmp_path / "model.safetensors"):
+        assert_same_bits(snapshot(model, optimizer), snapshot(saved, saved_optimizer))
 
 
 def zero_in_place(model, optimizer):

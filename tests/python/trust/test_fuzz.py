@@ -14,6 +14,8 @@ PROGRAMS = int(os.environ.get("TWINMEM_FUZZ_PROGRAMS", "400"))
 SEED = int(os.environ.get("TWINMEM_FUZZ_SEED", "0"))
 TRAIN = ("train", {})
 WRITE = {"which": 0, "how": "view"}
+READ_BESIDE = ("train", {"skipped": 0, "beside": "reader"})
+ASSIGN = ("write", {"which": 2, "how": "assign"})
 
 
 def run_out(free):
@@ -40,6 +42,7 @@ def test_random_programs(shard):
     @example(small(torch.float32, "sgd", run_out(4), TRAIN, run_out(2)))
     @example(small(torch.bfloat16, "adamw", TRAIN, ("suspend", {}), TRAIN, run_out(3)))
     @example(small(torch.bfloat16, "twinmem", TRAIN, ("write", WRITE), run_out(0)))
+    @example(small(torch.bfloat16, "twinmem", TRAIN, ("reopen", {}), READ_BESIDE, ASSIGN))
     def check(program):
         expected, actual = (Run(program, limited).play() for limited in (False, True))
         for seen, wanted in zip(actual, expected, strict=True):

@@ -314,6 +314,8 @@ class DeferredStep:
         self._core = core
         self._around = around
         optimizer._core.attach(core)
+        # The state may have moved into the runtime, away from the tensors that were shown.
+        optimizer._state.take_changes()
         optimizer._attached.append(self)
 
     @contextlib.contextmanager
