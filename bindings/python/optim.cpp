@@ -49,8 +49,7 @@ void bind_rules(py::module_& module) {
            })
       .def("for_elements",
            [](const std::shared_ptr<UpdateRule>& rule, std::int64_t elements) {
-             const auto other = rule->stand_in(elements, true);
-             return other ? std::const_pointer_cast<UpdateRule>(other) : rule;
+             return std::const_pointer_cast<UpdateRule>(detail::rule_for(rule, elements, true));
            })
       .def("state_bytes", &UpdateRule::state_bytes)
       .def("link_bytes_saved", &detail::link_bytes_saved);

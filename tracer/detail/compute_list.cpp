@@ -224,7 +224,7 @@ Outcome ComputeList::judge(const Describe& describe) {
 
 void ComputeList::match_periods(Outcome outcome) {
   traced_periods_.clear();
-  if (outcome == Outcome::PassedOver) return;
+  if (outcome == Outcome::PassedOver || timed()) return;
   std::vector<std::int32_t> period_of;
   std::int32_t periods = 0;
   for (const TensorUse& use : trace()->uses) period_of.push_back(use.adjusts ? periods++ : -1);
@@ -272,12 +272,6 @@ void ComputeList::follow_saved_trace(std::shared_ptr<const Trace> trace) {
   set_trace(std::move(trace));
   index_ = -1;
   saved_trace_ = true;
-}
-
-void ComputeList::amend_trace(const std::function<void(Trace&)>& amend) {
-  auto amended = std::make_shared<Trace>(*trace());
-  amend(*amended);
-  known_.trace = std::move(amended);
 }
 
 KnownTrace* ComputeList::find(std::int64_t generation) {

@@ -59,7 +59,8 @@ class ComputeList {
 
   /// An iteration with no use leaves the trace as it is.
   Outcome end_iteration(const Describe& describe);
-  /// For each period of the iteration that has just ended, its number in the trace, or -1.
+  /// For each period of the iteration that has just ended, its number in the trace, or -1. It is
+  /// empty if the trace needs no more times.
   [[nodiscard]] const std::vector<std::int32_t>& traced_periods() const { return traced_periods_; }
   /// The sum of the non-model memory at each of that iteration's uses. It grows with the number of
   /// passes and with their sizes, so it tells whether two iterations did as much work.
@@ -69,8 +70,8 @@ class ComputeList {
   /// Follows a trace from an earlier run. It outlasts one departure, since a first iteration, which
   /// creates the optimizer's state, is unlike the others.
   void follow_saved_trace(std::shared_ptr<const Trace> trace);
-  /// Replaces the trace by a copy with other measurements. `amend` must leave the uses alone.
-  void amend_trace(const std::function<void(Trace&)>& amend);
+  /// See `KnownTrace::amend`.
+  void amend_trace(const std::function<void(Trace&)>& change) { known_.amend(change); }
   /// The trace of this generation, which may be a former one by now. Null if it is forgotten.
   [[nodiscard]] KnownTrace* find(std::int64_t generation);
   [[nodiscard]] bool timed() const { return known_.timed; }

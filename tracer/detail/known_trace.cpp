@@ -38,4 +38,10 @@ bool KnownTrace::starts_with(std::span<const PassMark> marks) const {
                             &PassMark::key);
 }
 
+void KnownTrace::amend(const std::function<void(Trace&)>& change) {
+  auto amended = std::make_shared<Trace>(*trace);
+  change(*amended);
+  trace = std::move(amended);
+}
+
 }  // namespace twinmem::detail

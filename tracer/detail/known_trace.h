@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -32,8 +33,9 @@ class KnownTrace {
   [[nodiscard]] std::optional<std::size_t> find_pass(PassKey key, std::size_t first) const;
   /// Whether its first passes have the keys of `marks`.
   [[nodiscard]] bool starts_with(std::span<const PassMark> marks) const;
+  /// Replaces the trace by a copy with other measurements. `change` must leave the uses alone.
+  void amend(const std::function<void(Trace&)>& change);
 
-  /// It may be exchanged for one with the same uses.
   std::shared_ptr<const Trace> trace;
   std::vector<PassMark> passes;
   /// Tells it from all other traces of its list.

@@ -79,11 +79,11 @@ void PeriodTimer::collect(bool wait) {
   // Packing may have merged periods since they were timed.
   const auto periods = std::ranges::count(known->trace->uses, true, &TensorUse::adjusts);
   if (std::ranges::max(finished_periods_) >= periods) return;
-  auto trace = std::make_shared<Trace>(*known->trace);
-  put_times(*trace, finished_periods_, laps);
-  trace->h2d_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToDevice));
-  trace->d2h_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToHost));
-  known->trace = std::move(trace);
+  known->amend([&](Trace& trace) {
+    put_times(trace, finished_periods_, laps);
+    trace.h2d_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToDevice));
+    trace.d2h_bytes_per_second = std::round(streams_.bytes_per_second(Stream::ToHost));
+  });
 }
 
 }  // namespace twinmem::detail

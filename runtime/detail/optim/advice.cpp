@@ -10,8 +10,8 @@ void advise_8bit_state(RuntimeCore& runtime, const std::vector<at::Tensor>& weig
   const std::shared_ptr<const UpdateRule> rule = make_adam8bit_rule({});
   std::int64_t coded_bytes = 0;
   for (const at::Tensor& weight : weights) {
-    const auto other = rule->stand_in(weight.numel(), weight.is_contiguous());
-    coded_bytes += (other ? other : rule)->state_bytes(weight.scalar_type(), weight.numel());
+    coded_bytes += rule_for(rule, weight.numel(), weight.is_contiguous())
+                       ->state_bytes(weight.scalar_type(), weight.numel());
   }
   const Lock lock;
   runtime.engine().set_host_advice(

@@ -104,7 +104,7 @@ void Slot::check(const UpdateRule& rule) const {
   const std::vector<StateParts> forms = rule.forms(type);
   for (const auto& each : state_) {
     const auto& [part, tensor] = each;
-    if (part.role != Role::Moment) continue;
+    if (!part.is_moment()) continue;
     if (std::ranges::none_of(forms, [&](const StateParts& form) { return among(form, each.part); }))
       refuse("its group's rule does not keep the ", part.key, " that it has");
     if (tensor.sizes() != shape_of(part, weight_.sizes())) refuse_shape(tensor);
@@ -113,10 +113,9 @@ void Slot::check(const UpdateRule& rule) const {
 
 std::shared_ptr<const UpdateRule> Slot::chosen_rule() const {
   const std::optional<Share> share = share_of(weight_);
-  const auto other = share ? group_rule_->stand_in(c10::multiply_integers(share->whole_shape),
-                                                   share->granule % group_rule_->granule() == 0)
-                           : group_rule_->stand_in(weight_.numel(), weight_.is_contiguous());
-  return other ? other : group_rule_;
+  if (!share) return rule_for(group_rule_, weight_.numel(), weight_.is_contiguous());
+  return rule_for(group_rule_, c10::multiply_integers(share->whole_shape),
+                  share->granule % group_rule_->granule() == 0);
 }
 
 void Slot::set_rule(std::shared_ptr<const UpdateRule> rule) {
@@ -151,7 +150,7 @@ void Slot::bind(RuntimeCore* fallback, bool stepping) {
   const bool comparable = values().dtype() == weight_.dtype() && same_layout(values(), weight_);
   if (!comparable) {
     values_before_.reset();
-    std::erase_if(state_, [](const StateTensor& each) { return each.part.role != Role::Moment; });
+    std::erase_if(state_, [](const StateTensor& each) { return !each.part.is_moment(); });
   } else if (!values().is_alias_of(weight_) ||
              values().storage_offset() != weight_.storage_offset()) {
     before_outside_write();
@@ -204,14 +203,13 @@ void Slot::count_write() {
 
 bool Slot::has_state() const {
   return !state_.empty() && std::ranges::all_of(parts(), [&](const StatePart& part) {
-    return part.role != Role::Moment || std::ranges::count(state_, part, &StateTensor::part) > 0;
+    return !part.is_moment() || std::ranges::count(state_, part, &StateTensor::part) > 0;
   });
 }
 
 bool Slot::state_fits() const {
   return std::ranges::all_of(state_, [&](const StateTensor& each) {
-    return each.part.role != Role::Moment ||
-           each.tensor.sizes() == shape_of(each.part, weight_.sizes());
+    return !each.part.is_moment() || each.tensor.sizes() == shape_of(each.part, weight_.sizes());
   });
 }
 
@@ -232,7 +230,7 @@ at::Tensor Slot::make_part(const StatePart& part, Place place) {
     return at::empty_strided(sizes, strides, like.options().dtype(part.dtype)).zero_();
   }
   // Saved traces know a remainder as the master too.
-  const std::string label = text(name(), ".", part.role == Role::Moment ? part.key : "master");
+  const std::string label = text(name(), ".", part.is_moment() ? part.key : "master");
   at::Tensor zeros = tensor_on(owner->engine().make_zeros(label, TensorKind::OptimizerState,
                                                           part.bytes(like.numel()), place),
                                part.dtype, sizes, strides);

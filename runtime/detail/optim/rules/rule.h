@@ -84,4 +84,11 @@ class TWINMEM_API UpdateRule {
   }
 };
 
+/// The rule that updates such a weight: `rule`, or its stand-in.
+inline std::shared_ptr<const UpdateRule> rule_for(const std::shared_ptr<const UpdateRule>& rule,
+                                                  std::int64_t elements, bool whole_granules) {
+  const std::shared_ptr<const UpdateRule> other = rule->stand_in(elements, whole_granules);
+  return other ? other : rule;
+}
+
 }  // namespace twinmem::detail
