@@ -1,10 +1,5 @@
-#include <algorithm>
-#include <map>
-
 #include <ATen/ops/empty.h>
 #include <absl/cleanup/cleanup.h>
-#include <absl/strings/str_join.h>
-#include <nlohmann/json.hpp>
 
 #include <twinmem/runtime/detail/sharding/sharded_ops.h>
 #include <twinmem/runtime/detail/sharding/sharder.h>
@@ -16,10 +11,6 @@
 
 namespace twinmem::detail {
 namespace {
-
-constexpr const char* kEndOfForward = "ending a forward pass";
-constexpr const char* kEndOfBackward = "ending a backward pass";
-constexpr const char* kEndOfUnsyncedBackward = "ending a backward pass under no_sync";
 
 /// `is_alias_of` would ask a sealed storage for its pointer.
 bool shows(const ShardedWeight& weight, const at::Tensor& values) {
@@ -33,20 +24,6 @@ void show(const ShardedWeight& weight, const at::Tensor& values) {
 }
 
 }  // namespace
-
-/// What a rank says in one round.
-struct Sharder::Post {
-  /// Empty while the rank is on its way.
-  std::string stop;
-  std::string note;
-  std::vector<int> gathers;
-  std::vector<Offer> offers;
-  bool pass_failed = false;
-  /// The index of the weight that it used last, for messages.
-  std::int64_t last_used = -1;
-
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Post, stop, note, gathers, offers, pass_failed, last_used)
-};
 
 /// Marks the sharder's own work. Making room during it can drop a token of `gather`, and that must
 /// not free a chunk which the work is using.
@@ -89,6 +66,7 @@ Sharder::Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<RankGroup> g
                   [this](ShardedWeight& weight, const at::Tensor& values) {
                     set_gradient(weight, values);
                   }),
+      rounds_(*group_, *model_, gathers_, reductions_, [this] { drop_pass(); }),
       watches_(model_->weights.size()) {
   group_->set_engine(home_.engine);
   const Busy busy(*this);
@@ -160,7 +138,7 @@ std::shared_ptr<void> Sharder::gather(const at::Tensor& tensor, Access access) {
   ShardedWeight& weight = *directory_.whole_of(tensor);
   const bool users = busy_depth_ == 0;
   if (users) {
-    last_used_ = &weight;
+    rounds_.note_use(weight);
     watch(weight);
     follow_pass();
   }
@@ -171,7 +149,7 @@ std::shared_ptr<void> Sharder::gather(const at::Tensor& tensor, Access access) {
       gathers_.write_back();
       std::vector<int> wanted =
           gathers_.prepare(weight.chunk, in_pass_ ? Phase::Backward : Phase::Forward);
-      if (!wanted.empty()) round({.gathers = std::move(wanted)});
+      if (!wanted.empty()) rounds_.request(std::move(wanted));
     } catch (...) {
       gathers_.drop_unlaunched();
       throw;
@@ -208,7 +186,7 @@ void Sharder::follow_pass() {
   const bool running = running_backward_id() >= 0;
   if (in_pass_ && (!running || pass_.expired())) {
     drop_pass();
-    pass_failed_ = true;
+    rounds_.note_failed_pass();
   }
   if (in_pass_ || !running) return;
   const Busy busy(*this);
@@ -238,9 +216,9 @@ void Sharder::take_gradient(ShardedWeight& weight, const at::Tensor& gradient) {
   }
   follow_pass();
   const Busy busy(*this);
-  last_used_ = &weight;
+  rounds_.note_use(weight);
   reductions_.add(weight, gradient, no_sync_depth_ == 0);
-  if (reductions_.has_offers()) round({});
+  if (reductions_.has_offers()) rounds_.request({});
 }
 
 void Sharder::set_gradient(ShardedWeight& weight, const at::Tensor& values) {
@@ -277,7 +255,7 @@ void Sharder::cut_assigned_gradients() {
 void Sharder::end_pass() {
   const Busy busy(*this);
   if (no_sync_depth_ == 0) reductions_.offer_all();
-  stop({.stop = no_sync_depth_ == 0 ? kEndOfBackward : kEndOfUnsyncedBackward});
+  rounds_.end_backward(no_sync_depth_ == 0);
   reductions_.finish();
   gathers_.end_phase(Phase::Backward);
   in_pass_ = false;
@@ -287,7 +265,7 @@ void Sharder::end_forward() {
   follow_pass();
   if (in_pass_) return;
   const Busy busy(*this);
-  stop({.stop = kEndOfForward});
+  rounds_.end_forward();
   gathers_.end_phase(Phase::Forward);
 }
 
@@ -295,9 +273,7 @@ std::vector<std::string> Sharder::meet(const std::string& doing, const std::stri
   home_.engine.check_callable(doing.c_str());
   follow_pass();
   const Busy busy(*this);
-  std::vector<std::string> notes;
-  for (Post& post : stop({.stop = doing, .note = note})) notes.push_back(std::move(post.note));
-  return notes;
+  return rounds_.meet(doing, note);
 }
 
 void Sharder::meet_with_gradients(const std::string& doing) {
@@ -309,90 +285,6 @@ void Sharder::meet_with_gradients(const std::string& doing) {
     fail<StateError>("the ranks are ", doing, ", but rank ", rank, " still holds a gradient of ",
                      notes[rank], " back. Run the last backward pass outside no_sync()");
   }
-}
-
-std::vector<Sharder::Post> Sharder::round(Post own) {
-  gathers_.write_back();
-  own.offers = reductions_.take_offers();
-  own.pass_failed = std::exchange(pass_failed_, false);
-  own.last_used = last_used_ != nullptr ? last_used_ - model_->weights.data() : -1;
-  std::vector<Post> posts;
-  if (group_->size() == 1) {
-    posts.push_back(std::move(own));
-  } else {
-    std::string message;
-    nlohmann::json::to_msgpack(own, message);
-    const std::string doing =
-        own.stop.empty() && last_used_ ? "using " + last_used_->name : own.stop;
-    for (const std::string& other : group_->exchange(message, doing)) {
-      posts.push_back(nlohmann::json::from_msgpack(other).get<Post>());
-    }
-  }
-  check_passes(posts);
-
-  std::vector<int> gathers;
-  std::vector<bool> has_ended;
-  for (std::size_t rank = 0; rank < posts.size(); ++rank) {
-    for (const int chunk : posts[rank].gathers) {
-      if (std::find(gathers.begin(), gathers.end(), chunk) == gathers.end())
-        gathers.push_back(chunk);
-    }
-    reductions_.note_offers(static_cast<int>(rank), posts[rank].offers);
-    has_ended.push_back(posts[rank].stop == kEndOfBackward);
-  }
-  try {
-    for (const int chunk : gathers) gathers_.launch(chunk);
-    reductions_.launch(has_ended);
-  } catch (const std::exception& error) {
-    group_->give_up(text("rank ", group_->rank(), " missed a collective (", error.what(), ")"));
-    throw;
-  }
-  return posts;
-}
-
-// The shares of the other ranks hold a part of the failed pass's gradients, so going on with only
-// this rank's cleared would give a wrong sum.
-void Sharder::check_passes(const std::vector<Post>& posts) {
-  std::vector<int> failed;
-  for (std::size_t rank = 0; rank < posts.size(); ++rank) {
-    if (posts[rank].pass_failed) failed.push_back(static_cast<int>(rank));
-  }
-  if (failed.empty() || failed.size() == posts.size()) return;
-  drop_pass();
-  fail<StateError>("a backward pass failed on ", name_ranks(failed),
-                   " alone. Clear the gradients on every rank, and repeat the step on all");
-}
-
-std::vector<Sharder::Post> Sharder::stop(const Post& own) {
-  while (true) {
-    std::vector<Post> posts = round(own);
-    const auto at = [&](std::string_view stop) {
-      return static_cast<std::size_t>(std::count_if(
-          posts.begin(), posts.end(), [&](const Post& post) { return post.stop == stop; }));
-    };
-    if (at("") > 0) continue;
-    if (own.stop == kEndOfForward || at(own.stop) == posts.size()) return posts;
-    if (at(kEndOfForward) == 0) fail_apart(posts);
-  }
-}
-
-void Sharder::fail_apart(const std::vector<Post>& posts) {
-  std::map<std::string, std::vector<int>> ranks_by_place;
-  for (std::size_t rank = 0; rank < posts.size(); ++rank) {
-    const Post& post = posts[rank];
-    const std::string after =
-        post.last_used < 0 ? "" : text(" (last in ", model_->weights[post.last_used].name, ")");
-    ranks_by_place[post.stop + after].push_back(static_cast<int>(rank));
-  }
-  std::vector<std::string> places;
-  places.reserve(ranks_by_place.size());
-  for (const auto& [place, ranks] : ranks_by_place) {
-    places.push_back(text(name_ranks(ranks), ranks.size() == 1 ? " is " : " are ", place));
-  }
-  std::sort(places.begin(), places.end());
-  drop_pass();
-  fail<StateError>("the ranks have parted ways: ", absl::StrJoin(places, "; "),
-                   ". All must make the same backward calls, steps, norms and writes");
 }
 
 /// A token that calls `undo` with the sharder when it is dropped, unless the sharder has gone.

@@ -9,33 +9,13 @@
 #include <twinmem/runtime/detail/sharding/directory.h>
 #include <twinmem/runtime/detail/sharding/gathers.h>
 #include <twinmem/runtime/detail/sharding/reductions.h>
+#include <twinmem/runtime/detail/sharding/rounds.h>
 
-// Note [Rounds between ranks]
-// ~~~~~~~~~~~~~~~~~~~~~~~~~~~
-// NCCL needs every rank to issue the same collectives in the same order. Models do not promise to
-// take the same path on each rank: one may skip a layer, or choose other experts. So the ranks
-// agree on each collective before any issues it, in *rounds*.
-//
-// In a round each rank *posts* what it needs through the process group's store: chunks to gather,
-// and buckets of gradients that it has filled. Every rank reads all posts, and issues all the
-// collectives that were asked for, in one order. A rank takes part in a gather that it does not
-// need, and drops the result.
-//
-// A *stop* is a place where all ranks must be together: the end of a backward pass, a step, a norm.
-// A rank that has reached one posts its name, and goes on serving the others' requests, round after
-// round, until all are at a stop. If the names differ, every rank throws an error that lists them.
-//
-//     round   rank 0               rank 1               all ranks issue
-//     1       gather A             gather A             all-gather A
-//     2       stop: end forward    gather B             all-gather B
-//     3       stop: end forward    stop: end forward    nothing, and both go on
-//
-// A round holds the launching thread and never a stream. It gives up the Lock while it waits, and
-// keeps the engine's `Turn`, so that no other thread starts a round in between.
 namespace twinmem::detail {
 
-/// Keeps the ranks of one sharded runtime in step. See Note [Rounds between ranks]. Calls need the
-/// Lock, except where `Distribution` says otherwise.
+/// Makes a sharded model look whole: it follows the uses of weights and the passes, and turns them
+/// into gathers, reductions and rounds. Calls need the Lock, except where `Distribution` says
+/// otherwise.
 class Sharder final : public Distribution,
                       public EngineClient,
                       public std::enable_shared_from_this<Sharder> {
@@ -59,11 +39,11 @@ class Sharder final : public Distribution,
   std::shared_ptr<void> meet_on_shares(const std::string& doing) override;
   std::vector<std::string> all_gather(const std::string& text) override;
 
-  /// Waits until every rank is at the stop `doing`, and returns the `note` of each.
+  /// See `Rounds::meet`.
   std::vector<std::string> meet(const std::string& doing, const std::string& note = "");
   /// The same, but it throws if a rank holds gradients back.
   void meet_with_gradients(const std::string& doing);
-  /// Waits until no rank is left inside a forward pass. The others may be at any stop.
+  /// See `Rounds::end_forward`. Inside a backward pass it does nothing.
   void end_forward();
 
   /// Has each Parameter show its share while the token lives. With `only_trained_change`, the
@@ -89,7 +69,6 @@ class Sharder final : public Distribution,
   [[nodiscard]] const Directory& directory() const { return directory_; }
 
  private:
-  struct Post;
   class Busy;
 
   Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<RankGroup> group,
@@ -102,10 +81,6 @@ class Sharder final : public Distribution,
   void end_pass();
   void drop_pass();
 
-  std::vector<Post> round(Post own);
-  std::vector<Post> stop(const Post& own);
-  void check_passes(const std::vector<Post>& posts);
-  [[noreturn]] void fail_apart(const std::vector<Post>& posts);
   void show_whole();
   template <typename Undo>
   std::shared_ptr<void> until_dropped(Undo undo);
@@ -117,13 +92,12 @@ class Sharder final : public Distribution,
   BufferHome home_;
   Gathers gathers_;
   Reductions reductions_;
+  Rounds rounds_;
   Directory directory_;
   /// For each weight, what diverts its gradients.
   std::vector<std::shared_ptr<void>> watches_;
-  const ShardedWeight* last_used_ = nullptr;
   std::weak_ptr<void> pass_;
   bool in_pass_ = false;
-  bool pass_failed_ = false;
   bool only_trained_change_ = false;
   /// How many tokens of `show_shares` and of `hold_gradients_back` live.
   int share_depth_ = 0;
