@@ -81,7 +81,8 @@ def test_a_llama_gets_the_same_bits_at_every_limit(device, backward_calls):
             )
             assert (runtime.totals.evictions > 0) == bool(limits)
             # The fourth step has more passes than any before it, unless all have one.
-            assert all(each.steady for each in runtime.history[3:]) == (len(backward_calls) == 1)
+            # The fifth has one pass, which the trace covers.
+            assert [each.steady for each in runtime.history[3:]] == [len(backward_calls) == 1, True]
             return snapshot(model, optimizer)
 
     expected = result(None, 0.0)
