@@ -30,6 +30,23 @@ struct ModelTensors {
   std::vector<NamedTensor> buffers;
 };
 
+/// The weights and buffers of a `torch::nn::Module`, or of a holder of one.
+template <typename Module>
+ModelTensors model_tensors(Module& model) {
+  if constexpr (requires { model->named_parameters(); }) {
+    return model_tensors(*model);
+  } else {
+    ModelTensors tensors;
+    for (const auto& item : model.named_parameters()) {
+      if (item.value().defined()) tensors.weights.push_back({item.key(), item.value()});
+    }
+    for (const auto& item : model.named_buffers()) {
+      if (item.value().defined()) tensors.buffers.push_back({item.key(), item.value()});
+    }
+    return tensors;
+  }
+}
+
 enum class ActivationMode : std::uint8_t {
   /// They are placed when memory is short, if the policy places activations.
   Auto,
@@ -57,6 +74,16 @@ class TWINMEM_API Runtime final : public Manager {
   Runtime(const ModelTensors& model, const ManageOptions& options);
   /// Closes the runtime.
   ~Runtime() override;
+
+  /// Puts another module, such as a teacher, under the same limits and in the same plan. It is in
+  /// checkpoints, under `name`, if an optimizer steps it or anything has written it.
+  template <typename Module>
+  void manage_module(Module& module, const std::string& name) {
+    add_member(model_tensors(module), name);
+  }
+  /// The same for tensors that belong to no module, such as an average of the weights. They replace
+  /// any that had this name.
+  void manage_tensors(const std::vector<at::Tensor>& tensors, const std::string& name);
 
   /// Calls `optimizer.step()`, managing the state that it creates, and ends the iteration.
   /// LibTorch's optimizers have no hooks, so this takes the place of their `step`.
@@ -105,6 +132,7 @@ class TWINMEM_API Runtime final : public Manager {
 
  private:
   std::shared_ptr<void> begin_step();
+  void add_member(ModelTensors member, const std::string& name, bool replaces = false);
 
   std::shared_ptr<detail::RuntimeCore> core_;
   ModelTensors model_;
@@ -113,18 +141,12 @@ class TWINMEM_API Runtime final : public Manager {
 /// Puts a `torch::nn::Module`, or a holder of one, under a new runtime. The model changes in place.
 template <typename Module>
 std::unique_ptr<Runtime> manage(Module& model, const ManageOptions& options = {}) {
-  if constexpr (requires { model->named_parameters(); }) {
-    return manage(*model, options);
-  } else {
-    ModelTensors tensors;
-    for (const auto& item : model.named_parameters()) {
-      if (item.value().defined()) tensors.weights.push_back({item.key(), item.value()});
-    }
-    for (const auto& item : model.named_buffers()) {
-      if (item.value().defined()) tensors.buffers.push_back({item.key(), item.value()});
-    }
-    return std::make_unique<Runtime>(tensors, options);
-  }
+  return std::make_unique<Runtime>(model_tensors(model), options);
 }
+
+/// An op from outside PyTorch is taken to write all its arguments, so a frozen weight that it reads
+/// is copied back at each eviction. This has twinmem believe the schemas of the ops in
+/// `op_namespace` instead, for the rest of the process.
+TWINMEM_API void trust_ops(const std::string& op_namespace);
 
 }  // namespace twinmem

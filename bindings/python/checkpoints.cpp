@@ -1,4 +1,5 @@
 #include <twinmem/runtime/detail/checkpoint/loading.h>
+#include <twinmem/runtime/detail/checkpoint/members.h>
 #include <twinmem/runtime/detail/checkpoint/saving.h>
 #include <twinmem/runtime/detail/checkpoint/streaming.h>
 #include <twinmem/runtime/detail/model/agreement.h>
@@ -14,6 +15,7 @@ using detail::Draft;
 using detail::OptimizerEntry;
 using detail::Piece;
 using detail::Restoration;
+using detail::SavedMembers;
 
 /// Calls Python from a stage of a save or a load. The other ranks learn the type of what it raises.
 template <typename... Arguments>
@@ -66,6 +68,10 @@ void bind_contents(py::module_& module) {
            }),
            "section"_a, "names"_a, "values"_a, "follows"_a = py::none());
 
+  py::class_<SavedMembers>(module, "SavedMembers")
+      .def(py::init<std::vector<Piece>, std::vector<std::vector<Piece>>, std::vector<at::Tensor>>(),
+           "model"_a, "members"_a, "stepped"_a);
+
   using Groups = std::vector<std::pair<std::vector<at::Tensor>, std::string>>;
   py::class_<OptimizerEntry>(module, "OptimizerEntry")
       .def(py::init([](std::string role, int index, std::string kind, const Groups& groups,
@@ -105,6 +111,10 @@ void bind_checkpoints(py::module_& module) {
   py::class_<Draft>(module, "Draft", "It is good only during the call that it is given to.")
       .def_property_readonly("rank", &Draft::rank)
       .def("add_model", &Draft::add_model)
+      .def("add_members",
+           [](Draft& draft, Runtime& runtime, const SavedMembers& all) {
+             detail::add_members(runtime.core(), draft, all);
+           })
       .def("add", &Draft::add)
       .def("add_random_state", &Draft::add_random_state)
       .def("add_optimizer", &Draft::add_optimizer, WithoutGil())
@@ -115,6 +125,12 @@ void bind_checkpoints(py::module_& module) {
       .def_property_readonly("reader", &Restoration::reader)
       .def("optimizer_count", &Restoration::optimizer_count)
       .def("add_model", &Restoration::add_model, "pieces"_a, "convert"_a, WithoutGil())
+      .def(
+          "add_members",
+          [](Restoration& restoration, Runtime& runtime, const SavedMembers& all, bool resumes) {
+            detail::add_members(runtime.core(), restoration, all, resumes);
+          },
+          WithoutGil())
       .def("add", &Restoration::add, WithoutGil())
       .def("check", &Restoration::check, WithoutGil())
       .def("add_random_state", &Restoration::add_random_state, WithoutGil())

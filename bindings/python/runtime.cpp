@@ -1,3 +1,4 @@
+#include <twinmem/runtime/detail/model/assignments.h>
 #include <twinmem/runtime/detail/model/runtime_core.h>
 #include <twinmem/runtime/stateful_tensor_manager.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
@@ -117,6 +118,11 @@ ActivationMode to_activation_mode(py::handle mode) {
 void bind_runtime(py::module_& module) {
   bind_statistics(module);
   bind_managers(module);
+  module.def("trust_ops", &trust_ops, "op_namespace"_a,
+             "Believes what the schemas of this namespace's ops say about writes, so that frozen "
+             "weights which they read are not copied back.");
+  module.def("check_member_name", &detail::RuntimeCore::check_member_name);
+  module.def("assign_data", &detail::assign_unseen);
 
   const py::class_<detail::Units::Call, std::shared_ptr<detail::Units::Call>> call(module,
                                                                                    "UnitCall");
@@ -141,6 +147,25 @@ void bind_runtime(py::module_& module) {
       }))
       .def("stress_activations", [](Runtime& runtime) { runtime.core().stress_activations(); })
       .def("mark_filled", [](Runtime& runtime) { runtime.core().mark_filled(); })
+      .def("give_up_filling", [](Runtime& runtime) { runtime.core().give_up_filling(); })
+      .def(
+          "take_more",
+          [](Runtime& runtime, const Named& weights, const Named& buffers) {
+            runtime.core().take_more({to_named(weights), to_named(buffers)});
+          },
+          WithoutGil())
+      .def("watch_changes",
+           [](Runtime& runtime, const std::vector<at::Tensor>& tensors) {
+             runtime.core().watch_changes(tensors);
+           })
+      .def("remember",
+           [](Runtime& runtime, const std::vector<at::Tensor>& tensors) {
+             runtime.core().remember(tensors);
+           })
+      .def("guard_joining",
+           [](Runtime& runtime, bool loose) {
+             return Token{runtime.core().guard(loose ? "manage_tensors" : "manage_module")};
+           })
       .def("holds",
            [](Runtime& runtime, const at::Tensor& tensor) { return runtime.core().holds(tensor); })
       .def("taken_as", [](Runtime& runtime,

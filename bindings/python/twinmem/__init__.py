@@ -24,6 +24,7 @@ from twinmem._core import (
     move_inline,
     move_to_cpu,
     tensor_move,
+    trust_ops,
 )
 from twinmem._errors import (
     DeviceError,
@@ -91,6 +92,7 @@ __all__ = [
     "policies",
     "report",
     "tensor_move",
+    "trust_ops",
 ]
 __all__ += _placement.__all__
 __all__ += _traces.__all__

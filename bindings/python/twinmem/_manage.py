@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from twinmem import _core
+from twinmem import _bitsandbytes, _core
 from twinmem._checkpoint.filling import Filler, Initialiser
 from twinmem._errors import InvalidArgumentError
+from twinmem._leaves import check_movable, check_plain
+from twinmem._members import members_of
 from twinmem._optim.late_weights import keeping_masters
 from twinmem._optim.managed import check_optimizer
 from twinmem._placement import PolicyLike
@@ -23,8 +26,13 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
+class Pipeline(Protocol):
+    @property
+    def components(self) -> Mapping[str, Any]: ...
+
+
 def manage(
-    model: nn.Module,
+    model: nn.Module | Pipeline,
     optimizer: Optimizer | None = None,
     device: str | torch.device | _core.Device = "auto",
     memory_limit: Size | None = None,
@@ -45,7 +53,7 @@ def manage(
     fraction in (0, 1]. If the call fails, the model is as it was.
 
     Args:
-        model: On the CPU or already on the device.
+        model: A module or a diffusers pipeline, on the CPU or already on the device.
         optimizer: Any optimizer. One made later goes to `Runtime.manage_optimizer`.
         device: "cuda", "cuda:1", "emulated", or "auto" for CUDA if there is a GPU.
         memory_limit: The cap on PyTorch's allocator, activations included.
@@ -61,21 +69,25 @@ def manage(
             is short, and spare memory keeps results that checkpointing would compute again.
             "resident" leaves all of that to PyTorch.
     """
-    if not isinstance(model, nn.Module):
-        raise InvalidArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    members = members_of(model)
     if optimizer is not None:
         check_optimizer(optimizer)
-    parameters, buffers = list(model.named_parameters()), list(model.named_buffers())
-    for name, tensor in parameters + buffers:
-        if nn.parameter.is_lazy(tensor):
-            raise InvalidArgumentError(f"{name} has no shape yet. Run the lazy module once first")
+    for named in members.leaves():
+        check_movable(named)
+    if members.modules and (process_group is not None or weights is not None or init):
+        raise InvalidArgumentError(
+            "process_group=, weights= and init= take one model, not a pipeline. Manage the one "
+            "that trains, and pass the others to rt.manage_module"
+        )
     if process_group is not None:
         if weights is not None or init:
             raise InvalidArgumentError(
                 "weights= and init= do not work with process_group. Build the model on the CPU"
             )
+        for name, weight in members.named_parameters():
+            check_plain(name, weight, "which twinmem cannot shard. Leave process_group out")
         return manage_sharded(
-            model,
+            members.model,
             optimizer,
             process_group,
             sharding=sharding,
@@ -88,11 +100,14 @@ def manage(
         )
     if sharding is not None:
         raise InvalidArgumentError("sharding= needs a process_group")
-    filler = Filler(model, weights, init)
+    target = device if isinstance(device, _core.Device) else _core.Device(device)
+    for _, root in members.roots():
+        _bitsandbytes.quantise(root, target.torch_device)
+    filler = Filler(members.model, weights, init)
     core = _core.Runtime(
-        parameters, buffers, device, memory_limit, model_data_limit, host_limit, policy, activations
+        *members.leaves(), target, memory_limit, model_data_limit, host_limit, policy, activations
     )
-    runtime = Runtime(core, model)
+    runtime = Runtime(core, members.model, members.modules)
     try:
         if optimizer is not None:
             runtime.manage_optimizer(optimizer)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import nn
 
+from twinmem._leaves import leaves, module_leaves
+
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
     """The tensors in a nest of sequences, mappings and dataclasses."""
@@ -23,7 +25,8 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 def tensors_to_use(given: torch.Tensor | nn.Module | Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors that an argument of `use` stands for."""
+    """The plain tensors that an argument of `use` stands for."""
     if isinstance(given, nn.Module):
-        given = given.parameters()
-    return list(tensors_in(given if isinstance(given, (torch.Tensor, dict)) else list(given)))
+        return [leaf for _, leaf in module_leaves(given)[0]]
+    tensors = tensors_in(given if isinstance(given, (torch.Tensor, dict)) else list(given))
+    return [leaf for tensor in tensors for leaf in leaves(tensor)]

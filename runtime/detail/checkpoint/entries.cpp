@@ -14,6 +14,8 @@ void ModelEntries::add(const std::vector<Piece>& model) {
   for (const Piece& piece : model) {
     check_piece(piece);
     names_.try_emplace(key_of(piece.values), piece.names[0]);
+    // An optimizer's weight of a tensor subclass goes by the name of the first tensor inside it.
+    if (piece.follows.defined()) names_.try_emplace(key_of(piece.follows), piece.names[0]);
   }
 }
 

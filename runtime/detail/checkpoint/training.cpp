@@ -1,4 +1,5 @@
 #include <twinmem/runtime/detail/checkpoint/loading.h>
+#include <twinmem/runtime/detail/checkpoint/members.h>
 #include <twinmem/runtime/detail/checkpoint/saving.h>
 #include <twinmem/runtime/detail/checkpoint/training.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
@@ -50,12 +51,26 @@ std::vector<Piece> state_pieces(const std::vector<ShardedState>& state, Distribu
   return pieces;
 }
 
+SavedMembers members_of(RuntimeCore& runtime, const Training& training) {
+  SavedMembers all{.model = model_pieces(training.model)};
+  for (const optim::Optimizer* optimizer : training.optimizers) {
+    const OptimizerEntry entry = SavedGroups::entry(*optimizer, 0);
+    for (const OptimizerEntry::Group& group : entry.groups) {
+      all.stepped.insert(all.stepped.end(), group.weights.begin(), group.weights.end());
+    }
+  }
+  const Lock lock;
+  for (const auto& [name, member] : runtime.members()) all.members.push_back(model_pieces(member));
+  return all;
+}
+
 }  // namespace
 
 void save_training(RuntimeCore& runtime, Distribution* ranks, const std::filesystem::path& folder,
                    const Training& training) {
   save_checkpoint(runtime, ranks, folder, [&](Draft& draft) {
     draft.add_model(model_pieces(training.model));
+    add_members(runtime, draft, members_of(runtime, training));
     for (const Piece& piece : state_pieces(training.state, ranks)) draft.add(piece);
     for (int i = 0; i < std::ssize(training.optimizers); ++i) {
       draft.add_optimizer(SavedGroups::entry(*training.optimizers[i], i));
@@ -68,7 +83,9 @@ void load_training(RuntimeCore& runtime, Distribution* ranks, const std::filesys
                    const Training& training) {
   load_checkpoint(runtime, ranks, path, [&](Restoration& restoration) {
     const std::size_t count = training.optimizers.size();
-    restoration.add_model(model_pieces(training.model), count == 0 && training.state.empty());
+    const bool resumes = count > 0 || !training.state.empty();
+    restoration.add_model(model_pieces(training.model), !resumes);
+    add_members(runtime, restoration, members_of(runtime, training), resumes);
     restoration.add(state_pieces(training.state, ranks));
     if (count == 0) {
       // The state may be the masters themselves, from `Adam::state`.

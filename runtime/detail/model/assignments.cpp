@@ -3,6 +3,7 @@
 #include <twinmem/runtime/detail/model/assignments.h>
 #include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/model/runtime_core.h>
+#include <twinmem/runtime/detail/torch/key.h>
 
 namespace twinmem::detail {
 namespace {
@@ -50,6 +51,11 @@ void expect_assignment(const at::Tensor& tensor) {
   if (runtime == nullptr) return;
   if (recent().size() == kMostRemembered) recent().erase(recent().begin());
   recent().push_back({runtime->weak_from_this(), weak_tensor(tensor), locate(tensor).entry().kind});
+}
+
+void assign_unseen(const at::Tensor& tensor, const at::Tensor& other) {
+  const WithoutModes plainly;
+  assign_data(tensor, other);
 }
 
 void adopt_assigned() {

@@ -72,7 +72,7 @@ void ModelData::check(const ModelTensors& model) const {
       check_dense(tensor, text("managing ", name).c_str());
       if (locate(tensor)) {
         fail<StateError>(name, " is already managed. Close its runtime first. ",
-                         "Models that share an optimizer are managed together, in a ModuleList");
+                         "To put several models under one runtime, use its manage_module");
       }
     }
   }
@@ -85,6 +85,7 @@ void ModelData::check(const ModelTensors& model) const {
   std::int64_t buffer_bytes = 0;
   for (const AliasGroup& aliases : alias_groups(model.buffers)) buffer_bytes += aliases.bytes();
   std::int64_t total_bytes = buffer_bytes;
+  buffer_bytes += engine_.usage().fixed_bytes;
   std::int64_t host_bytes = 0;
   std::int64_t largest_bytes = 0;
   std::string largest;
@@ -158,8 +159,9 @@ void ModelData::move_to_device(const at::Tensor& tensor) {
 }
 
 void ModelData::take_weights(const std::vector<NamedTensor>& weights) {
-  if (!weights.empty() && weights.front().tensor.is_cuda())
+  if (records_.empty() && !weights.empty() && weights.front().tensor.is_cuda()) {
     origin_ = weights.front().tensor.device();
+  }
   for (const AliasGroup& aliases : alias_groups(weights)) {
     for (const NamedTensor* member : aliases.tensors) remember_model_tensor(*member);
     if (aliases.bytes() == 0) {

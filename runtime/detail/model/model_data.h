@@ -42,13 +42,15 @@ class ModelData {
   /// The same, but a view has the name of its memory.
   [[nodiscard]] std::string name_of(const at::Tensor& tensor) const;
 
+  /// Counts `tensor` among those that were taken, without moving it.
+  void remember(const at::Tensor& tensor, const std::string& name);
   /// The tensors that were taken and still exist.
   [[nodiscard]] std::vector<at::Tensor> tensors() const;
   /// Drops the weak references to them, which stand in the way of `torch.utils.swap_tensors`.
   void forget_tensors();
   /// Tries again to take the views that `take` left where they are, and warns once if some stay.
   void review_views();
-  /// Where the weights were when they were taken.
+  /// Where the first weights were when they were taken.
   [[nodiscard]] c10::Device origin() const { return origin_; }
 
  private:
@@ -57,7 +59,6 @@ class ModelData {
     std::string name;
   };
 
-  void remember(const at::Tensor& tensor, const std::string& name);
   void remember_model_tensor(const NamedTensor& named);
   /// Copies tensors that share bytes into one new storage.
   void take_copy(const AliasGroup& aliases, TensorKind kind);

@@ -57,12 +57,20 @@ std::shared_ptr<Distribution> distribution_for(const OpCall& call) {
   return find_distribution([&](const Distribution& each) { return each.concerns(call); });
 }
 
+void note_write(const at::Tensor& tensor) {
+  for (RuntimeCore* runtime : runtimes()) runtime->changes().note_write(tensor);
+}
+
 void add_uses(Pins& pins, std::span<const TensorAccess> uses) {
   // Ids are good only while the Lock is held, so none is looked up before the last gather.
   for (const auto& [tensor, access] : uses) {
     if (const auto gatherer = gatherer_of(*tensor)) pins.keep(gatherer->gather(*tensor, access));
   }
-  for (const auto& [tensor, access] : uses) pins.add(*tensor, access);
+  for (const auto& [tensor, access] : uses) {
+    pins.add(*tensor, access);
+    // A batch norm counts as writing its buffers even in evaluation, so their versions decide.
+    if (access != Access::Read && locate(*tensor)) note_write(*tensor);
+  }
 }
 
 void add_uses(Pins& pins, std::span<const at::Tensor> tensors, Access access) {

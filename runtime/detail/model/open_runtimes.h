@@ -19,6 +19,8 @@ std::span<RuntimeCore* const> open_runtimes();
 
 /// The open runtime that manages the memory of `tensor`, or null.
 RuntimeCore* runtime_of(const at::Tensor& tensor);
+/// Tells each runtime's `Changes`. `add_uses` does so itself.
+void note_write(const at::Tensor& tensor);
 /// The distribution that must gather `tensor` before it has memory, or null.
 std::shared_ptr<Distribution> gatherer_of(const at::Tensor& tensor);
 /// The distribution that shards this Parameter, or null.

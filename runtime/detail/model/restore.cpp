@@ -53,7 +53,8 @@ void restore_tensors(Engine& engine, const std::vector<at::Tensor>& tensors, c10
   const c10::Device target = choose_target(engine, origin);
   absl::flat_hash_map<StorageKey, std::vector<at::Tensor>> by_storage;
   for (const at::Tensor& tensor : tensors) {
-    if (tensor.has_storage() && !tensor.is_meta()) {
+    if (tensor.has_storage() && !tensor.is_meta() &&
+        !tensor.key_set().has(c10::DispatchKey::Python)) {
       by_storage[storage_key(tensor)].push_back(tensor);
     }
   }

@@ -62,18 +62,64 @@ void RuntimeCore::take_model(const ModelTensors& model) {
   }
   try {
     const Lock lock;
-    data_.take_weights(model.weights);
-    data_.take_buffers(model.buffers);
-    for (const NamedTensor& weight : model.weights) {
-      take_weights({weight.tensor});
-      weight_bytes_ += static_cast<std::int64_t>(weight.tensor.nbytes());
-    }
+    take_checked(model);
     logits_advice_ = std::make_shared<LogitsAdvice>(model.weights);
     engine_->add_client(logits_advice_);
   } catch (const std::exception&) {
     close();
     throw;
   }
+}
+
+void RuntimeCore::take_more(const ModelTensors& more) {
+  const Lock lock;
+  check_open("managing more tensors");
+  ModelTensors fresh = more;
+  for (auto* list : {&fresh.weights, &fresh.buffers}) {
+    std::erase_if(*list, [this, is_buffer = list == &fresh.buffers](const NamedTensor& each) {
+      if (!each.tensor.defined() || each.tensor.is_meta()) return false;
+      return data_.holds(each.tensor) || gatherer_of(each.tensor) ||
+             (is_buffer && !data_.taken_as(each.tensor).empty());
+    });
+  }
+  data_.check(fresh);
+  try {
+    take_checked(fresh);
+  } catch (const std::exception&) {
+    give_up_filling();
+    throw;
+  }
+}
+
+void RuntimeCore::take_checked(const ModelTensors& model) {
+  data_.take_weights(model.weights);
+  data_.take_buffers(model.buffers);
+  for (const NamedTensor& weight : model.weights) {
+    take_weights({weight.tensor});
+    weight_bytes_ += static_cast<std::int64_t>(weight.tensor.nbytes());
+  }
+}
+
+void RuntimeCore::give_up_filling() {
+  const Lock lock;
+  data_.end_loading(false);
+}
+
+void RuntimeCore::watch_changes(const std::vector<at::Tensor>& tensors) {
+  const Lock lock;
+  for (const at::Tensor& tensor : tensors) changes_.watch(tensor);
+}
+
+void RuntimeCore::check_member_name(const std::string& name) {
+  if (!name.empty() && name.find('.') == std::string::npos) return;
+  fail<InvalidArgumentError>("name must be a word without dots, such as \"teacher\", not \"", name,
+                             "\"");
+}
+
+void RuntimeCore::remember(const std::vector<at::Tensor>& tensors) {
+  const Lock lock;
+  if (closed_) return;
+  for (const at::Tensor& tensor : tensors) data_.remember(tensor, data_.name_of(tensor));
 }
 
 void RuntimeCore::mark_filled() {
@@ -91,13 +137,15 @@ void RuntimeCore::check_training(const Growth& growth, std::int64_t op_bytes,
   engine_->check_total(growth);
 }
 
-void RuntimeCore::watch_gradient(const at::Tensor& weight) {
-  set_gradient_callback(weight, [self = weak_from_this(), name = data_.name_of(weight) + ".grad"](
+void RuntimeCore::watch_gradient(const at::Tensor& weight, const std::string& weight_name) {
+  set_gradient_callback(weight, [self = weak_from_this(), name = weight_name + ".grad"](
                                     const at::Tensor& owner, bool is_new) {
     const Lock lock;
     const auto core = self.lock();
     if (!core || core->closed_) return;
     ++core->gradients_arrived_;
+    // twinmem's own optimizers write a weight with no op.
+    core->changes_.note_write(owner);
     if (!is_new) {
       core->data_.take(owner.grad(), name, TensorKind::Gradient);
     } else if (!core->data_.holds(owner.grad())) {
@@ -116,18 +164,21 @@ void RuntimeCore::take_weights(const std::vector<at::Tensor>& weights,
     if (gatherer_of(weight)) continue;
     // As in plain PyTorch, a weight that the user put on another device stays there.
     if (weight.device() != engine_->backend().torch_device()) continue;
+    const auto name = [&] {
+      std::string known = data_.name_of(weight);
+      if (known.empty() && name_at) known = name_at(i);
+      return known.empty() ? "a parameter outside the model" : known;
+    };
     if (!data_.holds(weight)) {
-      std::string name = data_.name_of(weight);
       const Managed found = locate(weight);
       // Another runtime manages this weight, and goes on doing so.
-      if (name.empty() && found && found.engine != engine_.get()) continue;
-      if (name.empty() && name_at) name = name_at(i);
-      data_.take(weight, name.empty() ? "a parameter outside the model" : name, TensorKind::Weight);
+      if (found && found.engine != engine_.get() && data_.name_of(weight).empty()) continue;
+      data_.take(weight, name(), TensorKind::Weight);
     }
     if (!weight.requires_grad() || !weight.is_leaf()) continue;
-    if (!has_gradient_callback(weight)) watch_gradient(weight);
+    if (!has_gradient_callback(weight)) watch_gradient(weight, name());
     if (trains_here() && weight.grad().defined() && !data_.holds(weight.grad())) {
-      data_.take(weight.grad(), data_.name_of(weight) + ".grad", TensorKind::Gradient);
+      data_.take(weight.grad(), name() + ".grad", TensorKind::Gradient);
     }
   }
 }
@@ -365,6 +416,8 @@ void RuntimeCore::abandon() {
   remove_open_runtime(*this);
   for (const at::Tensor& tensor : data_.tensors()) set_gradient_callback(tensor, nullptr);
   data_.forget_tensors();
+  changes_ = {};
+  members_.clear();
   adopt_assigned();
   engine_->shut_down();
 }

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include <twinmem/runtime/detail/model/changes.h>
 #include <twinmem/runtime/detail/model/distribution.h>
 #include <twinmem/runtime/detail/model/gate.h>
 #include <twinmem/runtime/detail/model/model_data.h>
@@ -46,7 +48,19 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   /// If it throws, the model is as it was. Tensors on the meta device get memory without values,
   /// and return there if the runtime closes before `mark_filled`.
   void take_model(const ModelTensors& model);
+  /// Takes in more tensors, and passes over those that it has. If it throws, no value is lost, and
+  /// it can be called again.
+  void take_more(const ModelTensors& more);
   void mark_filled();
+  /// Returns the tensors that still wait for their values to the meta device.
+  void give_up_filling();
+  /// See `Changes::watch`.
+  void watch_changes(const std::vector<at::Tensor>& tensors);
+  /// Throws unless `name` suits a new member: see checkpoint/members.h.
+  static void check_member_name(const std::string& name);
+  /// Has `close` give these back too: views that took the place of a managed tensor, and tensor
+  /// subclasses whose gradients are watched.
+  void remember(const std::vector<at::Tensor>& tensors);
   /// Throws unless the gradients and state in `growth` will fit, and `op_bytes` at once for
   /// `weight`.
   void check_training(const Growth& growth, std::int64_t op_bytes, const at::Tensor& weight);
@@ -108,6 +122,9 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   // These need the Lock.
   [[nodiscard]] Engine& engine() const { return *engine_; }
   [[nodiscard]] ModelData& data() { return data_; }
+  [[nodiscard]] Changes& changes() { return changes_; }
+  /// The members of a C++ program, by name. Python looks its own up in their modules.
+  [[nodiscard]] std::map<std::string, ModelTensors>& members() { return members_; }
   /// Null if activations are left alone.
   [[nodiscard]] std::shared_ptr<Activations> activations() const { return activations_; }
   void add_client(const std::shared_ptr<RuntimeClient>& client) { clients_.add(client); }
@@ -122,10 +139,13 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
 
  private:
   RuntimeCore(std::shared_ptr<Engine> engine, ActivationMode activations);
-  void watch_gradient(const at::Tensor& weight);
+  void take_checked(const ModelTensors& model);
+  void watch_gradient(const at::Tensor& weight, const std::string& weight_name);
 
   std::shared_ptr<Engine> engine_;
   ModelData data_;
+  Changes changes_;
+  std::map<std::string, ModelTensors> members_;
   std::shared_ptr<Units> units_;
   std::shared_ptr<Activations> activations_;
   std::shared_ptr<EngineClient> logits_advice_;

@@ -12,6 +12,7 @@ namespace {
 void keep_raw_writes(const Units::Call& call) {
   for (std::size_t i = 0; i < call.tensors.size(); ++i) {
     if (version_of(call.tensors[i]) == call.versions[i]) continue;
+    note_write(call.tensors[i]);
     if (const Managed found = locate(call.tensors[i])) found.engine->note_raw_write(found.id);
   }
 }

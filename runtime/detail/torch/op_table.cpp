@@ -3,9 +3,11 @@
 #include <string_view>
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <absl/container/flat_hash_set.h>
 #include <absl/container/node_hash_map.h>
 
 #include <twinmem/runtime/detail/torch/op_table.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 
 namespace twinmem::detail {
 namespace {
@@ -38,8 +40,13 @@ constexpr std::array kKeepsPointers = {"ctc_loss"sv};
 constexpr std::array kListOps = {"_fused_adam_"sv, "_fused_adamw_"sv, "_fused_sgd_"sv,
                                  "_fused_adagrad_"sv,
                                  "_amp_foreach_non_finite_check_and_unscale_"sv};
-/// Namespaces beside `aten` whose schemas can be trusted.
-constexpr std::array kTrusted = {"prims"sv, "inductor"sv, "mkldnn"sv, "mkl"sv, "torchvision"sv};
+
+/// The namespaces whose schemas say truly what their ops write.
+absl::flat_hash_set<std::string>& trusted_namespaces() {
+  static auto* const spaces = new absl::flat_hash_set<std::string>{
+      "aten", "prims", "inductor", "mkldnn", "mkl", "torchvision", "bitsandbytes"};
+  return *spaces;
+}
 
 template <typename Names>
 bool among(const Names& names, std::string_view name) {
@@ -55,7 +62,7 @@ bool only_composite(const c10::OperatorHandle& op) {
 
 OpInfo classify(const c10::OperatorHandle& op, std::string_view space, std::string_view name) {
   const c10::FunctionSchema& schema = op.schema();
-  const bool trusted = space == "aten" || among(kTrusted, space);
+  const bool trusted = trusted_namespaces().contains(absl::string_view(space.data(), space.size()));
   OpInfo info;
   for (const c10::Argument& argument : schema.arguments()) {
     const bool declared = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
@@ -82,6 +89,17 @@ OpInfo classify(const c10::OperatorHandle& op, std::string_view space, std::stri
 }
 
 }  // namespace
+
+void trust_namespace(const std::string& space) {
+  if (space.empty() || space.find_first_of(":.") != std::string::npos) {
+    fail<InvalidArgumentError>("trust_ops takes a namespace, such as \"mylib\" for ",
+                               "torch.ops.mylib.scale, not \"", space, "\"");
+  }
+  if (space == "c10d") {
+    fail<InvalidArgumentError>("the schemas of c10d do not say what its collectives write");
+  }
+  trusted_namespaces().insert(space);
+}
 
 const OpInfo& op_info(const c10::OperatorHandle& op, OpInfo& scratch) {
   static auto* const known = new absl::node_hash_map<const c10::FunctionSchema*, OpInfo>;

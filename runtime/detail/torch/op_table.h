@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace c10 {
@@ -32,6 +33,9 @@ struct OpInfo {
   /// For each argument, whether the op may write it.
   std::vector<std::uint8_t> writes;
 };
+
+/// Believes from now on what the schemas of the namespace `space` say about writes. Needs the Lock.
+void trust_namespace(const std::string& space);
 
 /// `scratch` takes the answer for an op that may be unregistered later. Needs the Lock.
 const OpInfo& op_info(const c10::OperatorHandle& op, OpInfo& scratch);

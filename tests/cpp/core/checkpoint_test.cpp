@@ -59,6 +59,41 @@ std::ptrdiff_t files_in(const fs::path& folder) {
 
 }  // namespace
 
+TEST_CASE("further tensors share the limit, and are in a checkpoint if they were written") {
+  struct Teacher {
+    struct Item {
+      at::Tensor tensor;
+      [[nodiscard]] static std::string key() { return "weight"; }
+      [[nodiscard]] const at::Tensor& value() const { return tensor; }
+    };
+    at::Tensor weight;
+    [[nodiscard]] std::vector<Item> named_parameters() const { return {{weight}}; }
+    [[nodiscard]] static std::vector<Item> named_buffers() { return {}; }
+  };
+  const TestDevice device;
+  const Scratch scratch;
+  for (const bool resumes : {false, true}) {
+    const ModelTensors model = model_of(1);
+    const Teacher teacher{at::full({1024}, resumes ? 7.0 : 3.0)};
+    const at::Tensor average = at::full({1024}, 0.0);
+    Runtime runtime(model, {.device = device, .model_data_limit = 9000});
+    runtime.manage_module(teacher, "teacher");
+    runtime.manage_tensors({average}, "ema");
+    for (const char* name : {"teacher", "a", "a.b", ""}) {
+      CHECK_THROWS_AS(runtime.manage_module(teacher, name), InvalidArgumentError);
+    }
+    if (resumes) runtime.load(scratch.path);
+    average.add_(teacher.weight).add_(model.weights[0].tensor);
+    CHECK(average.eq(resumes ? 12 : 4).all().item<bool>());
+    CHECK(runtime.totals().evictions > 0);
+    runtime.save(scratch.path);
+    const CheckpointReader reader(scratch.path);
+    CHECK(reader.type_of("members", "ema.0") != nullptr);
+    CHECK(reader.type_of("members", "teacher.weight") == nullptr);
+  }
+  CHECK_THROWS_AS(trust_ops("c10d"), InvalidArgumentError);
+}
+
 TEST_CASE("a save that fails at any write leaves a whole checkpoint") {
   const bool lasting = GENERATE(false, true);
   const TestDevice device;

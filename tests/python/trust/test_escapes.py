@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.logging_tensor import LoggingTensor
 from torch.testing._internal.two_tensor import TwoTensor
 
 import twinmem
@@ -80,10 +81,13 @@ def test_a_subclass_that_is_assigned_later(device):
     model = mlp(2)
     with twinmem.manage(model, optimizer := sgd(model), device):
         steps(model, optimizer)
-        values = [torch.ones(WIDTH, WIDTH, device=TORCH_DEVICE) for _ in range(2)]
-        model.spare = nn.Parameter(TwoTensor(*values), requires_grad=False)
+        values = [torch.ones(WIDTH, WIDTH, device=TORCH_DEVICE) for _ in range(3)]
+        model.movable = nn.Parameter(TwoTensor(*values[:2]), requires_grad=False)
+        model.spare = nn.Parameter(LoggingTensor(values[2]), requires_grad=False)
         (message,) = warnings_of(lambda: steps(model, optimizer, 9))
-    assert message.startswith("The weight class TwoTensor (spare) keeps 32.00 KiB on the device")
+    assert message.startswith(
+        "The weight class LoggingTensor (spare) keeps 16.00 KiB on the device"
+    )
 
 
 def shards_after_manage(group):
@@ -95,6 +99,8 @@ def shards_after_manage(group):
         for module in (*model, model):
             fully_shard(module, mesh=DeviceMesh.from_group(group, TORCH_DEVICE.type))
         (message,) = warnings_of(lambda: [mlp_loss(model).backward() for _ in range(3)])
+    with pytest.raises(twinmem.InvalidArgumentError, match="class DTensor"):
+        twinmem.manage(model, device=DEVICE)
     assert "DTensor" in message
     assert "33.50 KiB on the device. fully_shard has replaced" in message
 

@@ -12,6 +12,7 @@ from torch import nn
 from twinmem import _core
 from twinmem._checkpoint.parts import MODEL, Part, match, model_parts, some_of
 from twinmem._errors import InvalidArgumentError
+from twinmem._leaves import module_leaves
 from twinmem._traces import PathLike
 
 Initialiser = Callable[[nn.Module], object]
@@ -28,12 +29,12 @@ class Filler:
             raise InvalidArgumentError(f"init must be True or a function, not {init!r}")
         self._model = model
         self._init = None if isinstance(init, bool) else init
-        named = [*model.named_parameters(), *model.named_buffers()]
-        self._unset = {tensor: name for name, tensor in named if tensor.is_meta}
+        own, buffers = module_leaves(model)
+        self._unset = {tensor: name for name, tensor in own + buffers if tensor.is_meta}
         self._reader = None if weights is None else open_reader(weights)
         self._found: list[Part] = []
         # No initialiser may touch a tensor that came with values, unless the files replace them.
-        self._kept = {tensor for _, tensor in model.named_parameters() if not tensor.is_meta}
+        self._kept = {tensor for _, tensor in own if not tensor.is_meta}
         if self._reader is None:
             if self._unset and not init:
                 raise InvalidArgumentError(
@@ -73,7 +74,7 @@ class Filler:
         with torch.no_grad():
             self._visit(self._model, None, set())
         # An initialiser may have put other tensors in the places of ours.
-        present = {*self._model.parameters(), *self._model.buffers()}
+        present = set(_tensors(self._model))
         left = [name for t, name in self._unset.items() if t in present and _is_unset(t)]
         if left:
             raise InvalidArgumentError(
@@ -92,7 +93,7 @@ class Filler:
         inherited = getattr(module, "_init_weights", inherited)
         for child in module.children():
             self._visit(child, inherited, seen)
-        if any(weight in self._kept for weight in module.parameters()):
+        if any(weight in self._kept for _, weight in module_leaves(module)[0]):
             return
         if (initialise := self._init or inherited) is not None:
             initialise(module)
@@ -113,8 +114,7 @@ def checked_path(path: object) -> str:
 
 
 def _tensors(module: nn.Module) -> Iterator[torch.Tensor]:
-    yield from module.parameters()
-    yield from module.buffers()
+    return (leaf for named in module_leaves(module) for _, leaf in named)
 
 
 def _as_marked(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 
 from twinmem import _core
-from twinmem._checkpoint.parts import Part, match, some_of, stateful_modules
+from twinmem._checkpoint.parts import Part, match, saved_members, some_of, stateful_modules
 from twinmem._checkpoint.plain_data import Node, Shelf, decode
 from twinmem._checkpoint.saved_optimizer import RestoredOptimizer
 from twinmem._errors import InvalidArgumentError
+from twinmem._members import Members
 from twinmem._optim.managed import ManagedOptimizers
 from twinmem._traces import PathLike
 
@@ -26,12 +26,13 @@ class Load:
     def __init__(
         self,
         core: _core.Runtime,
-        model: nn.Module,
+        members: Members,
         managed: ManagedOptimizers,
         path: PathLike,
         with_optimizers: bool,
     ) -> None:
-        self._core, self._model, self._managed = core, model, managed
+        self._core, self._members, self._managed = core, members, managed
+        self._model = members.model
         self._path = path
         self._with_optimizers = with_optimizers
         #: What was given to `save`. Its tensors have their values once the load has ended.
@@ -41,6 +42,11 @@ class Load:
         """Raises unless the checkpoint fits. It changes nothing."""
         self._managed.flush()
         reader = restoration.reader
+        if not reader.is_checkpoint and not parts and self._members.modules:
+            raise InvalidArgumentError(
+                f"{self._path} is no checkpoint of twinmem's, and does not say which module of "
+                "the pipeline it is for. Use that module's load_state_dict"
+            )
         found, missing = match(self._model, parts, reader, self._path)
         if missing:
             raise InvalidArgumentError(
@@ -51,6 +57,8 @@ class Load:
         restoration.add_model([part.piece() for part in found], convert=not resumes)
         if not reader.is_checkpoint:
             return
+        members = saved_members(self._members, parts, self._managed.weights())
+        restoration.add_members(self._core, members, resumes)
         with _understood(self._path):
             # A checkpoint that C++ wrote lacks what only Python has.
             saved = json.loads(reader.extra) or {}
@@ -72,6 +80,10 @@ class Load:
         modules = dict(stateful_modules(self._model))
         if lacking := [name for name in modules if name not in states]:
             raise InvalidArgumentError(f"the checkpoint lacks {some_of(lacking)}")
+        for prefix, root in self._members.modules.items():
+            modules |= {
+                name: each for name, each in stateful_modules(root, prefix) if name in states
+            }
         restoration.add(shelf.pieces)
 
         def finish() -> None:

@@ -6,17 +6,16 @@ import json
 import time
 from typing import Any
 
-from torch import nn
-
 from twinmem import _core
 from twinmem._checkpoint.filling import checked_path
 from twinmem._checkpoint.loading import Load
-from twinmem._checkpoint.parts import Part, model_parts, stateful_modules
+from twinmem._checkpoint.parts import Part, model_parts, saved_members, stateful_modules
 from twinmem._checkpoint.plain_data import Shelf, encode
 from twinmem._checkpoint.saved_optimizer import add_optimizer
 from twinmem._checkpoint.signals import in_signal_handler
 from twinmem._core import Draft
 from twinmem._errors import StateError
+from twinmem._members import Members
 from twinmem._optim.late_weights import keeping_masters
 from twinmem._optim.managed import ManagedOptimizers
 from twinmem._traces import PathLike
@@ -32,11 +31,13 @@ class CheckpointMethods:
     """The part of `Runtime` that deals with checkpoints."""
 
     _core: _core.Runtime
-    _model: nn.Module
+    _members: Members
     _optimizers: ManagedOptimizers
 
     def save(self, folder: PathLike, extra: Any = None) -> None:
         """Writes the weights, the buffers, the managed optimizers and PyTorch's random state.
+
+        Further modules and loose tensors are written if they train.
 
         A checkpoint that was in `folder` stays whole until the new one is. `extra` is any nest of
         numbers, strings and tensors, such as a scheduler's state dict; `load` returns it.
@@ -70,7 +71,7 @@ class CheckpointMethods:
         With `optimizers=False`, or from safetensors files of another program, it loads the weights
         and buffers alone.
         """
-        load = Load(self._core, self._model, self._optimizers, path, optimizers)
+        load = Load(self._core, self._members, self._optimizers, path, optimizers)
         with keeping_masters():
             _core.load_checkpoint(
                 self._core,
@@ -80,13 +81,15 @@ class CheckpointMethods:
         return load.extra
 
     def _checkpoint_parts(self) -> list[Part]:
-        return model_parts(self._model)
+        return model_parts(self._members.model)
 
     def _describe(self, draft: Draft, extra: Any) -> None:
         managed, device = self._optimizers, self._core.device.torch_device
         managed.let_go_of_dropped()
         managed.flush()
-        draft.add_model([part.piece() for part in self._checkpoint_parts()])
+        parts = self._checkpoint_parts()
+        draft.add_model([part.piece() for part in parts])
+        draft.add_members(self._core, saved_members(self._members, parts, managed.weights()))
         draft.describe("", json.dumps({"optimizers": [], "companions": []}))
         for index, step in enumerate(managed.steps):
             add_optimizer(draft, step.optimizer, "optimizer", index, device)
@@ -96,7 +99,11 @@ class CheckpointMethods:
         if draft.rank != 0:
             return
         shelf = Shelf("extra", device)
-        states = {name: module.get_extra_state() for name, module in stateful_modules(self._model)}
+        states = {
+            name: module.get_extra_state()
+            for prefix, root in self._members.roots()
+            for name, module in stateful_modules(root, prefix)
+        }
         described = {
             "modules": encode(states, "modules", shelf.store),
             "user": encode(extra, "extra", shelf.store),

@@ -9,9 +9,11 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 from torch import nn
 
-from twinmem import _core
+from twinmem import _bitsandbytes, _core
 from twinmem._checkpoint.stored_layout import StoredLayout
 from twinmem._errors import InvalidArgumentError
+from twinmem._leaves import is_wrapper, named_leaves
+from twinmem._members import Members
 from twinmem._torch import internals
 
 MODEL = "model"
@@ -28,11 +30,14 @@ class Part:
     sharded: bool = False
     #: A view on the meta device, whose strides and offset cut the owner.
     window: torch.Tensor | None = None
+    #: The tensor of a subclass that `owner` is a further leaf of.
+    whole: torch.Tensor | None = None
 
     def piece(self) -> _core.Piece:
         owner, window = self.owner, self.window
         if window is None:
-            return _core.Piece(MODEL, list(self.names), owner, follows=owner)
+            wrapper = self.whole if self.whole is not None and is_wrapper(self.whole) else owner
+            return _core.Piece(MODEL, list(self.names), owner, follows=wrapper)
         if not owner.is_contiguous():
             raise InvalidArgumentError(
                 f"{self.names[0]} is a part of a weight that is not contiguous"
@@ -48,21 +53,46 @@ def saved_name(module_name: str, key: str) -> str:
     return ".".join([*(word for word in module_name.split(".") if word not in wrappers), key])
 
 
-def model_parts(model: nn.Module) -> list[Part]:
+def _parts(named: Iterable[tuple[str, torch.Tensor, nn.Module | None]]) -> list[Part]:
+    """One for each leaf of these tensors, with all its names."""
+    found: dict[int, Part] = {}
+    for name, tensor, module in named:
+        for leaf_name, leaf in named_leaves(name, tensor, module):
+            whole = None if leaf is tensor else tensor
+            if whole is None or not _bitsandbytes.is_second_name(leaf_name):
+                part = found.get(id(leaf)) or Part((), leaf, tuple(leaf.shape), whole=whole)
+                found[id(leaf)] = dataclasses.replace(part, names=(*part.names, leaf_name))
+    return list(found.values())
+
+
+def model_parts(model: nn.Module, name: str = "") -> list[Part]:
     """The weights and the persistent buffers."""
-    found: dict[int, tuple[torch.Tensor, list[str]]] = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
+    found = []
+    for prefix, module in model.named_modules(prefix=name, remove_duplicate=False):
+        _bitsandbytes.use_stored_layout(module)
         skipped = internals.non_persistent_buffers(module)
         weights, buffers = internals.parameter_table(module), internals.buffer_table(module)
         for key, tensor in (*weights.items(), *buffers.items()):
             if tensor is not None and key not in skipped:
-                found.setdefault(id(tensor), (tensor, []))[1].append(saved_name(prefix, key))
-    return [Part(tuple(names), tensor, tuple(tensor.shape)) for tensor, names in found.values()]
+                found.append((saved_name(prefix, key), tensor, module))
+    return _parts(found)
 
 
-def stateful_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def saved_members(
+    members: Members, model: list[Part], stepped: list[torch.Tensor]
+) -> _core.SavedMembers:
+    """All members. The core picks those that belong in a checkpoint."""
+    members.warn_of_dropped()
+    each = [model_parts(module, name) for name, module in members.modules.items()]
+    for named in members.tensor_lists().values():
+        each.append(_parts((name, tensor, None) for name, tensor in named))
+    pieces = [[part.piece() for part in parts] for parts in each]
+    return _core.SavedMembers([part.piece() for part in model] if each else [], pieces, stepped)
+
+
+def stateful_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The modules that have extra state, each with the name of that."""
-    for name, module in model.named_modules():
+    for name, module in model.named_modules(prefix=prefix):
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             yield saved_name(name, "_extra_state"), module
 
@@ -87,7 +117,16 @@ def match(
     # Different Parameters can be one memory, of which savers keep one name.
     filled = {_memory(part.owner) for part in found if not part.sharded} | set(found)
     missing = [part for part in parts if not {part, _memory(part.owner)} & filled]
+    # Earlier releases saved bitsandbytes' codes without their scales.
+    scales = [part for part in missing if part.whole is not None and not is_wrapper(part.whole)]
     unused = sorted(stored - {name for part in parts for name in part.names})
+    if reader.is_checkpoint and scales and len(scales) == len(missing) and not unused:
+        missing = []
+        warnings.warn(
+            f"{path} lacks the scales {some_of(part.names[0] for part in scales)}, so it is right "
+            "only for a model that was quantised from the same weights",
+            stacklevel=4,
+        )
     if unused and (new_allowed or not missing):
         message = f"{path} has tensors that the model lacks: {some_of(unused)}"
         if missing:

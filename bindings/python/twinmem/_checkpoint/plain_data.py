@@ -12,9 +12,13 @@ from typing import Any
 import torch
 
 from twinmem import _core
+from twinmem._checkpoint import wrappers
 from twinmem._errors import InvalidArgumentError
+from twinmem._leaves import check_plain, is_wrapper
 
 Node = dict[str, Any]
+
+_DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
 
 
 @dataclasses.dataclass
@@ -48,7 +52,12 @@ def encode(value: Any, name: str, store: Callable[[str, torch.Tensor], Node]) ->
     if value is None or isinstance(value, (bool, str)):
         return value
     if isinstance(value, torch.Tensor):
+        if is_wrapper(value):
+            return {"wrapper": _encode_wrapper(value, name, store)}
+        check_plain(name, value, "which a checkpoint cannot hold. Save a plain tensor")
         return store(name, value)
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
     if isinstance(value, numbers.Integral):
         return int(value) if -(2**63) <= int(value) < 2**63 else {"int": str(value)}
     if isinstance(value, numbers.Real):
@@ -69,6 +78,17 @@ def encode(value: Any, name: str, store: Callable[[str, torch.Tensor], Node]) ->
     )
 
 
+def _encode_wrapper(
+    wrapper: torch.Tensor, name: str, store: Callable[[str, torch.Tensor], Node]
+) -> Node:
+    """Its leaves are stored as "name.scale" and so on."""
+    own = f"{name} ({type(wrapper).__name__})"
+    return {
+        key: encode(value, name if key == "inner" else f"the {key} of {own}", store)
+        for key, value in wrappers.describe(wrapper).items()
+    }
+
+
 def decode(node: Any, fetch: Callable[[Node], torch.Tensor]) -> Any:
     if isinstance(node, list):
         return [decode(item, fetch) for item in node]
@@ -78,6 +98,10 @@ def decode(node: Any, fetch: Callable[[Node], torch.Tensor]) -> Any:
         return int(node["int"])
     if "float" in node:
         return float(node["float"])
+    if "dtype" in node:
+        return _DTYPES[node["dtype"]]
+    if "wrapper" in node:
+        return wrappers.build({key: decode(item, fetch) for key, item in node["wrapper"].items()})
     if "tuple" in node:
         return tuple(decode(item, fetch) for item in node["tuple"])
     if "dict" in node:

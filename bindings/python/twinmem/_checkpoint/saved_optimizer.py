@@ -18,8 +18,10 @@ from torch.optim import Optimizer
 from twinmem import _core
 from twinmem._checkpoint.plain_data import Node, Shelf, decode, encode
 from twinmem._errors import InvalidArgumentError
+from twinmem._leaves import follow_leaves, leaves, named_leaves
 from twinmem._optim.deferred import DeferredOptimizer, restorable
 from twinmem._optim.late_weights import just_loaded
+from twinmem._torch import internals
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -69,7 +71,8 @@ def add_optimizer(
     for weight, name in _named_weights(optimizer, draft.add_optimizer(entry)).items():
         for key, value in states.get(weight, {}).items():
             full = f"{name}.{key}"
-            per_element = torch.is_tensor(value) and value.shape == weight.shape and key != "step"
+            plain = torch.is_tensor(value) and not internals.dispatches(value)
+            per_element = plain and value.shape == weight.shape and key != "step"
             if per_element:
                 shelf.pieces.append(_core.Piece(shelf.section, [full], value, follows=weight))
             if draft.describes(weight):
@@ -132,8 +135,9 @@ class RestoredOptimizer:
         for key, value in self._present.items():
             if not torch.is_tensor(key) and repr(key) in saved.get("unsaved", ()):
                 self._states[key] = value
-        #: The tensors of a weight's size, with their names. Until `_reserve` they have no memory.
-        self._large: list[tuple[torch.Tensor, Any, str]] = []
+        #: The tensors of a weight's size, with the stored names of their leaves. Until `_reserve`
+        #: they have no memory.
+        self._large: list[tuple[torch.Tensor, Any, list[str]]] = []
         #: The weights whose moments the core converts from those of one of twinmem's optimizers.
         self._converted: list[torch.Tensor] = []
         if converted_steps is not None:
@@ -153,8 +157,21 @@ class RestoredOptimizer:
             return
         if isinstance(node, dict) and "per_element" in node:
             dtype = self._shelf.types[node["per_element"]][0]
-            value = torch.empty_like(weight, dtype=dtype, device="meta")
-            self._large.append((weight, key, f"{name}.{key}"))
+            like = torch.empty(weight.shape, device="meta")
+            like = like if internals.dispatches(weight) else weight
+            value = torch.empty_like(like, dtype=dtype, device="meta")
+            self._large.append((weight, key, [f"{name}.{key}"]))
+        elif isinstance(node, dict) and "wrapper" in node:
+            names: dict[torch.Tensor, str] = {}
+
+            def without_memory(leaf: Node) -> torch.Tensor:
+                dtype, shape = self._shelf.types[leaf["tensor"]]
+                made = torch.empty(shape, dtype=dtype, device="meta")
+                names[made] = leaf["tensor"]
+                return made
+
+            value = decode(node, without_memory)
+            self._large.append((weight, key, [names[leaf] for leaf in leaves(value)]))
         else:
             value = decode(node, self._shelf.fetch)
         self._states.setdefault(weight, {})[key] = value
@@ -174,8 +191,9 @@ class RestoredOptimizer:
 
     def _large_pieces(self) -> list[_core.Piece]:
         return [
-            _core.Piece(self._shelf.section, [name], self._states[weight][key], follows=weight)
-            for weight, key, name in self._large
+            _core.Piece(self._shelf.section, [name], leaf, follows=weight)
+            for weight, key, names in self._large
+            for name, leaf in zip(names, leaves(self._states[weight][key]), strict=True)
         ]
 
     def _reserve(self) -> None:
@@ -192,10 +210,14 @@ class RestoredOptimizer:
         present = self._present.get(weight, {}).get(key)
         if torch.is_tensor(present) and _same_type(present, state[key]):
             state[key] = present
-        elif self._core.holds(weight) and weight.dim() > 0:
-            self._core.place_state(weight, str(key), state[key])
         else:
-            state[key] = torch.empty_like(state[key], device=weight.device)
+            first = leaves(weight)[0]
+            for name, leaf in named_leaves(str(key), state[key]):
+                if self._core.holds(first) and weight.dim() > 0:
+                    self._core.place_state(first, name, leaf)
+                else:
+                    _core.assign_data(leaf, torch.empty_like(leaf, device=weight.device))
+            follow_leaves([state[key]])
         found: torch.Tensor = state[key]
         return found
 
@@ -212,4 +234,7 @@ class RestoredOptimizer:
 
 
 def _same_type(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and first.dtype == second.dtype
+    def types(tensor: torch.Tensor) -> list[tuple[type, torch.Size, torch.dtype]]:
+        return [(type(each), each.shape, each.dtype) for each in (tensor, *leaves(tensor))]
+
+    return types(first) == types(second)

@@ -17,6 +17,7 @@ from torch.optim.optimizer import ParamsT
 
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError
+from twinmem._leaves import check_plain
 from twinmem._optim.late_weights import just_loaded
 from twinmem._optim.state import StateView, plain
 from twinmem._runtime.registry import runtime_of
@@ -103,6 +104,10 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
 
     def _take_in(self, groups: list[Group]) -> None:
         with_rules = self._with_rules(groups)
+        for weight in (w for group in groups for w in group["params"] if w.requires_grad):
+            check_plain(
+                "a weight", weight, "which twinmem's optimizers cannot update. Use PyTorch's"
+            )
         self._core.add(with_rules)
         for _, rule in with_rules:
             for dtype in _WEIGHT_TYPES:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+import torch
 from torch.optim import Optimizer
 
 from twinmem import _core
@@ -140,6 +141,11 @@ class ManagedOptimizers:
         self._stepped.add(step)
         if again or all(each in self._stepped or each in self._superseded for each in self.steps):
             self._end_iteration()
+
+    def weights(self) -> list[torch.Tensor]:
+        """The weights that these optimizers can change."""
+        groups = (group for step in self.steps for group in step.optimizer.param_groups)
+        return [weight for group in groups for weight in group["params"] if weight.requires_grad]
 
     def companions(self) -> list[Optimizer]:
         """The optimizers with state of their own that wrap a managed one or lie inside one."""

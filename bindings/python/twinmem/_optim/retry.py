@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from twinmem import _core
+from twinmem._leaves import leaves
 from twinmem._torch import internals
 
 
@@ -25,12 +26,13 @@ class Before:
             for each in (weight, weight.grad, *(own or {}).values())
             if torch.is_tensor(each) and not each.is_inference()
         ]
+        inside = {id(leaf): leaf for each in self._tensors for leaf in leaves(each)}.values()
+        self._tensors += [leaf for leaf in inside if not leaf.is_inference()]
         self._versions = list(map(internals.version_of, self._tensors))
         self._copies = None
         if copy:
-            dense = (
-                each for each in self._tensors if each.layout == torch.strided and each.numel()
-            )
+            plain = (each for each in inside if not internals.dispatches(each))
+            dense = (each for each in plain if each.layout == torch.strided and each.numel())
             self._copies = [(each, _core.copy_out(each)) for each in dense]
 
     def restore(self) -> bool:

@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError, StateError
+from twinmem._leaves import follow_leaves, is_wrapper, leaves, named_leaves, with_leaves
 from twinmem._optim.retry import Attempt, Before
+from twinmem._tensors import tensors_in
 from twinmem._torch import internals
 from twinmem._torch.patches import patch_method
 
@@ -38,6 +40,8 @@ _STATE_COPIES: dict[str, Callable[[Group], int]] = {
     "Rprop": lambda _: 2,
     "SGD": lambda group: int(bool(group["momentum"])),
     "SparseAdam": lambda _: 2,
+    # torchao's low-bit Adams. Their state is smaller than a weight.
+    "_AdamBase": lambda _: 0,
 }
 
 
@@ -70,7 +74,8 @@ class ManagedStep:
             internals.takes_hooks(optimizer)
             and (replaced is None or internals.is_scheduler_wrapper(replaced))
         )
-        stock = self._calls_hooks and self._bare_step.__module__.startswith("torch.optim.")
+        home = self._bare_step.__module__
+        stock = self._calls_hooks and home.startswith(("torch.optim.", "torchao.optim."))
         self._state_copies = (
             _STATE_COPIES.get(self._bare_step.__qualname__.split(".")[0]) if stock else None
         )
@@ -97,6 +102,7 @@ class ManagedStep:
         for hook in self._hooks:
             hook.remove()
         self._patch.remove()
+        follow_leaves(tensors_in(self.optimizer.state))
         self._place_scalars()
 
     def _load_to_host(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -107,17 +113,27 @@ class ManagedStep:
             return
         states = saved["state"] = dict(saved["state"])
         for key, weight in zip(keys, weights, strict=True):
-            if key in states and self._core.holds(weight):
+            if key in states and self._core.holds(leaves(weight)[0]):
                 states[key] = {
                     name: self._on_host(weight, name, value) for name, value in states[key].items()
                 }
 
     def _on_host(self, weight: torch.Tensor, key: object, value: Any) -> Any:
+        if torch.is_tensor(value) and is_wrapper(value) and value.is_cpu:
+            return with_leaves(value, lambda leaf: self._placed(weight, key, leaf, leaf.dtype))
         plain = type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu
-        if not plain or value.dim() == 0 or key == "step" or self._core.holds(value):
+        if not plain or value.dim() == 0 or key == "step":
             return value
-        placed = value.detach().to(weight.dtype if weight.is_floating_point() else value.dtype)
-        self._core.place_state(weight, str(key), placed)
+        dtype = weight.dtype if weight.is_floating_point() else value.dtype
+        return self._placed(weight, key, value, dtype)
+
+    def _placed(
+        self, weight: torch.Tensor, key: object, value: torch.Tensor, dtype: torch.dtype
+    ) -> torch.Tensor:
+        if self._core.holds(value):
+            return value
+        placed = value.detach().to(dtype)
+        self._core.place_state(leaves(weight)[0], str(key), placed)
         return placed
 
     def _copies(self, group: Group) -> int:
@@ -140,11 +156,12 @@ class ManagedStep:
             self._core.check_training(sizes, op_bytes, largest)
 
     def _state(self, weight: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
-        state = self.optimizer.state.get(weight, {})
+        """The leaves of its state, but for scalars."""
         return [
-            (str(key), value)
-            for key, value in state.items()
+            leaf
+            for key, value in self.optimizer.state.get(weight, {}).items()
             if torch.is_tensor(value) and value.dim() > 0
+            for leaf in named_leaves(str(key), value)
         ]
 
     def _take_state(self, weights: list[torch.Tensor], is_new: bool) -> None:
@@ -155,7 +172,8 @@ class ManagedStep:
                         f"the optimizer made its {key} on the meta device, where it has no values. "
                         "Make the optimizer after manage(), and pass it to rt.manage_optimizer"
                     )
-                self._core.take_state(weight, key, value, is_new)
+                self._core.take_state(leaves(weight)[0], key, value, is_new)
+            follow_leaves(filter(torch.is_tensor, self.optimizer.state.get(weight, {}).values()))
 
     def _take_all(self) -> None:
         for group in self.optimizer.param_groups:
@@ -222,7 +240,11 @@ class ManagedStep:
         tensors = [
             tensor
             for weight in batch
-            for tensor in (weight, weight.grad, *(value for _, value in self._state(weight)))
+            for tensor in (
+                *leaves(weight),
+                weight.grad,
+                *(value for _, value in self._state(weight)),
+            )
             if tensor is not None
         ]
         # A stand-in for the late weights makes each batch take the path that the whole group would.

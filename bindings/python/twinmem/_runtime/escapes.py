@@ -8,19 +8,20 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from twinmem import _core
 from twinmem._checkpoint.parts import some_of
+from twinmem._leaves import leaves
+from twinmem._members import Members
 from twinmem._optim.deferred import DeferredOptimizer
 from twinmem._optim.managed import ManagedOptimizers
 from twinmem._tensors import tensors_in
 from twinmem._torch import internals
 
 _STATE_WAY_OUT = (
-    "twinmem moves only plain tensors that are values of optimizer.state[weight], and not those in "
-    "lists or subclasses. Leave that much room, or use an optimizer such as twinmem.optim.AdamW"
+    "twinmem moves only tensors that are values of optimizer.state[weight], and not those in "
+    "lists. Leave that much room, or use an optimizer such as twinmem.optim.AdamW"
 )
 
 
@@ -28,16 +29,16 @@ class Escapes:
     def __init__(
         self,
         core: _core.Runtime,
-        model: nn.Module,
+        members: Members,
         managed: ManagedOptimizers,
         seen_optimizers: Collection[Optimizer],
     ) -> None:
-        self._core, self._model, self._managed = core, model, managed
+        self._core, self._members, self._managed = core, members, managed
         self._seen_optimizers = seen_optimizers
         self._warned: set[str] = set()
         self._forwards = 0
         self._versions: set[int] = set()
-        self._watched = [weight for weight in model.parameters() if weight.requires_grad][-1:]
+        self._watched = [weight for weight in members.parameters() if weight.requires_grad][-1:]
         self._check_vllm()
 
     def before_forward(self) -> None:
@@ -59,7 +60,7 @@ class Escapes:
             owner = f"The state of {type(step.optimizer).__name__}"
             if owner not in self._warned and (size := self._state_bytes([step.optimizer])):
                 self._warn(owner, size, _STATE_WAY_OUT)
-        in_hooks = any(map(internals.has_post_accumulate_hooks, self._model.parameters()))
+        in_hooks = any(map(internals.has_post_accumulate_hooks, self._members.parameters()))
         if in_hooks or not self._watched:
             self._check_other_optimizers()
 
@@ -71,9 +72,11 @@ class Escapes:
 
     def _loose(self, tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         device = self._core.device.torch_device
-        for leaf in (leaf for tensor in tensors for leaf in internals.leaves(tensor)):
-            if leaf.dim() > 0 and leaf.device == device and not self._core.holds(leaf):
-                yield leaf
+        for tensor in tensors:
+            if internals.can_flatten(tensor):
+                yield from self._loose(internals.flatten(tensor)[0].values())
+            elif tensor.dim() > 0 and tensor.device == device and not self._core.holds(tensor):
+                yield tensor
 
     def _bytes(self, tensors: Iterable[torch.Tensor]) -> int:
         dense = {id(each): each for each in self._loose(tensors) if each.layout == torch.strided}
@@ -88,15 +91,15 @@ class Escapes:
 
     def _check_weights(self) -> None:
         by_kind: dict[str, dict[str, torch.Tensor]] = {}
-        for name, weight in self._model.named_parameters():
-            if internals.dispatches(weight):
-                by_kind.setdefault(type(weight).__name__, {})[name] = weight
+        for name, weight in self._members.named_parameters():
+            for leaf in filter(internals.dispatches, leaves(weight)):
+                by_kind.setdefault(type(leaf).__name__, {})[name] = leaf
         for kind, weights in by_kind.items():
             way_out = (
                 "fully_shard has replaced the weights that twinmem managed. Shard with "
                 "manage(..., process_group=...) instead"
                 if kind == "DTensor"
-                else "twinmem cannot move a tensor subclass. Use plain tensors, or leave it room"
+                else "It has no __tensor_flatten__, so twinmem cannot move it. Leave it room"
             )
             if size := self._bytes(weights.values()):
                 self._warn(f"The weight class {kind}", size, way_out, f" ({some_of(weights)})")
@@ -104,7 +107,7 @@ class Escapes:
     def _other_optimizers(self) -> list[Optimizer]:
         managed = {step.optimizer for step in self._managed.steps}
         states = {id(each.state) for each in managed if not isinstance(each, DeferredOptimizer)}
-        own = {id(weight) for weight in self._model.parameters()}
+        own = {id(weight) for weight in self._members.parameters()}
         return [
             each
             for each in list(self._seen_optimizers)

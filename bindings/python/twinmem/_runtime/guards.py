@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from twinmem import _core
 from twinmem._errors import StateError
+from twinmem._leaves import is_wrapper
+from twinmem._members import Members
 from twinmem._torch import patches
 
 
@@ -20,20 +21,21 @@ class Guards:
     """The guards of one runtime, until `remove`. `compiling` is a method of that runtime."""
 
     def __init__(
-        self, core: _core.Runtime, model: nn.Module, compiling: Callable[[], None]
+        self, core: _core.Runtime, members: Members, compiling: Callable[[], None]
     ) -> None:
         self.core = core
         self.compiling = weakref.WeakMethod(compiling)
         #: Every optimizer that has stepped in this process since, managed or not.
         self.seen_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.graphs_built = self.graphs_run = False
-        self.follow(model)
+        self.follow(members)
         _patches.join(self)
 
-    def follow(self, model: nn.Module) -> None:
+    def follow(self, members: Members) -> None:
         # PyTorch refuses to swap a tensor that has a weak reference. That stops a caller who
-        # imported `swap_tensors` before it was wrapped.
-        self._references = [weakref.ref(weight) for weight in model.parameters()]
+        # imported `swap_tensors` before it was wrapped. `Module.to` swaps wrappers, and may.
+        weights = members.parameters()
+        self._references = [weakref.ref(weight) for weight in weights if not is_wrapper(weight)]
 
     def check_graphs_are_seen(self) -> None:
         """Call it when an iteration has ended."""

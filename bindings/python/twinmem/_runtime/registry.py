@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from typing import Protocol
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
+
+from twinmem._members import Members
 
 
 class OpenRuntime(Protocol):
-    _model: nn.Module
+    _members: Members
 
     def manage_optimizer(self, optimizer: Optimizer) -> None: ...
 
@@ -24,6 +25,6 @@ def runtime_of(tensors: Iterable[torch.Tensor]) -> OpenRuntime | None:
     """An open runtime that manages one of these Parameters, if there is one."""
     wanted = set(map(id, tensors))
     for runtime in list(open_runtimes):
-        if any(id(weight) in wanted for weight in runtime._model.parameters()):
+        if any(id(weight) in wanted for weight in runtime._members.parameters()):
             return runtime
     return None

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from twinmem import _core
+from twinmem._leaves import is_wrapper, named_leaves
 from twinmem._tensors import tensors_in
 from twinmem._torch.internals import parameter_table
 from twinmem._torch.patches import Undoable, patch_method
@@ -62,7 +63,13 @@ class Unit:
     """A module whose weights are pinned together around its forward and its backward."""
 
     def __init__(
-        self, core: _core.Runtime, name: str, module: nn.Module, whole: bool, runtime: object
+        self,
+        core: _core.Runtime,
+        name: str,
+        module: nn.Module,
+        whole: bool,
+        runtime: object,
+        is_root: bool,
     ) -> None:
         self._core, self._name = core, name
         # The model's hooks keep the runtime alive, whether or not the user keeps it.
@@ -70,11 +77,11 @@ class Unit:
         owners = module.named_modules(prefix=name) if whole else [(name, module)]
         slots = [(prefix, owner, key) for prefix, owner in owners for key in _keys(owner)]
         # Parameters are looked up at each call, since an assignment can replace them.
-        self._slots = [(parameter_table(owner), key) for _, owner, key in slots]
+        self._slots = [(owner, parameter_table(owner), key) for _, owner, key in slots]
         self._names = [f"{prefix}.{key}" if prefix else key for prefix, _, key in slots]
         self._pin_backward = type(module) is not nn.Embedding
         self._calls = _Calls()
-        settle = None if name else self._settle
+        settle = self._settle if is_root else None
         self._handles: list[Undoable] = [
             module.register_forward_pre_hook(Hook(self._enter, settle), prepend=True),
             # Recomputation for a checkpoint ends with an exception once it has what it needs.
@@ -92,16 +99,17 @@ class Unit:
     def _enter(self, _inputs: object) -> None:
         calls = self._calls.open
         calls.append(None)
-        found = [
-            (owned.get(key), name)
-            for (owned, key), name in zip(self._slots, self._names, strict=True)
-        ]
-        # `functional_call` lends a module other tensors, which stay the caller's.
-        own = [(weight, name) for weight, name in found if isinstance(weight, nn.Parameter)]
-        self._core.take_weights([weight for weight, _ in own], [name for _, name in own])
-        calls[-1] = self._core.enter_unit(
-            [weight for weight, _ in found if weight is not None], self._name
-        )
+        used, own = [], []
+        for (owner, owned, key), name in zip(self._slots, self._names, strict=True):
+            if (weight := owned.get(key)) is None:
+                continue
+            inside = named_leaves(name, weight, owner)
+            used += inside
+            # `functional_call` lends a module other tensors, which stay the caller's.
+            if isinstance(weight, nn.Parameter):
+                own += [*inside, (name, weight)] if is_wrapper(weight) else inside
+        self._core.take_weights([weight for _, weight in own], [name for name, _ in own])
+        calls[-1] = self._core.enter_unit([leaf for _, leaf in used], self._name)
 
     def _leave(self, _inputs: object, output: Any) -> None:
         call = self._calls.open.pop() if self._calls.open else None
@@ -139,9 +147,12 @@ def _is_stock_block(module: nn.Module) -> bool:
 
 
 def hook_units(
-    core: _core.Runtime, model: nn.Module, runtime: object, compiling: bool = False
+    core: _core.Runtime,
+    roots: Sequence[tuple[str, nn.Module]],
+    runtime: object,
+    compiling: bool = False,
 ) -> list[Unit]:
-    """A unit is a repeated block, or a module outside any that owns parameters, or the model.
+    """A unit is a repeated block, or a module outside any that owns parameters, or a root.
 
     Each unit's hooks end a graph. So with `compiling`, a repeated Sequential of PyTorch's own
     layers is one unit too.
@@ -156,8 +167,9 @@ def hook_units(
         whole = repeated and (
             not isinstance(module, _CONTAINERS) or (compiling and _is_stock_block(module))
         )
-        if module is model or next(module.parameters(recurse=whole), None) is not None:
-            units.append(Unit(core, name, module, whole, runtime))
+        is_root = any(module is root for _, root in roots)
+        if is_root or next(module.parameters(recurse=whole), None) is not None:
+            units.append(Unit(core, name, module, whole, runtime, is_root))
             is_leaf = whole or next(module.children(), None) is None
             if compiling and is_leaf and _is_stock(module) and "forward" not in vars(module):
                 units[-1].show_to_compiler(module)
@@ -165,7 +177,8 @@ def hook_units(
             for key, child in module.named_children():
                 visit(f"{name}.{key}" if name else key, child, isinstance(module, _CONTAINERS))
 
-    visit("", model, False)
+    for name, root in roots:
+        visit(name, root, False)
     return units
 
 

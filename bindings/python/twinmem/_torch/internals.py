@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -24,14 +24,41 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def leaves(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The plain tensors inside a wrapper subclass, or else the tensor itself."""
-    if not is_traceable_wrapper_subclass(tensor):
-        yield tensor
-        return
-    for name in tensor.__tensor_flatten__()[0]:
-        if isinstance(inner := getattr(tensor, name), torch.Tensor):
-            yield from leaves(inner)
+def can_flatten(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that names the tensors inside it."""
+    return dispatches(tensor) and bool(is_traceable_wrapper_subclass(tensor))
+
+
+def flatten(wrapper: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    """The tensors directly inside it, by name, and what else `unflatten` needs."""
+    names, context = wrapper.__tensor_flatten__()
+    inner = {name: getattr(wrapper, name) for name in names}
+    return {name: each for name, each in inner.items() if isinstance(each, torch.Tensor)}, context
+
+
+def unflatten(
+    kind: Any,
+    inner: dict[str, torch.Tensor],
+    context: Any,
+    shape: torch.Size,
+    strides: tuple[int, ...],
+) -> torch.Tensor:
+    made: torch.Tensor = kind.__tensor_unflatten__(inner, context, shape, strides)
+    return made
+
+
+def empty_wrapper(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor of the class, shape and dtype of `like` on `device`, with nothing inside."""
+    with torch.inference_mode(like.is_inference()):
+        made: torch.Tensor = torch.Tensor._make_wrapper_subclass(
+            type(like),
+            like.shape,
+            like.stride(),
+            like.storage_offset(),
+            dtype=like.dtype,
+            device=device,
+        )
+    return made
 
 
 def dispatches(tensor: torch.Tensor) -> bool:

@@ -1,9 +1,10 @@
-"""Everything that twinmem replaces in PyTorch's modules and objects. `close()` undoes it all."""
+"""Everything that twinmem replaces in PyTorch's modules and objects, and how to undo it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import os
 import threading
 import types
@@ -167,6 +168,22 @@ def around_saved_tensors(run: Callable[[Callable[[Any], Any], Any], Any]) -> Pat
     """Has a custom function's `ctx.saved_tensors` call `run(PyTorch's getter, ctx)`."""
     getter = vars(torch._C._FunctionBase)["saved_tensors"].__get__
     return Patch(BackwardCFunction, "saved_tensors", property(functools.partial(run, getter)))
+
+
+@functools.cache
+def see_ops_inside(kind: type) -> None:
+    """PyTorch hides what a subclass's `__torch_dispatch__` does from the higher dispatch keys. This
+    shows it to twinmem's key again. It lasts, since views of managed tensors keep that key."""
+    original = inspect.getattr_static(kind, "__torch_dispatch__")
+    function = getattr(original, "__func__", original)
+    key = torch._C._dispatch_key_parse("DeferredInit")
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._SetExcludeDispatchKeyGuard(key, False):
+            return function(*args, **kwargs)
+
+    hidden = torch.compiler.disable(dispatch)
+    Patch(kind, "__torch_dispatch__", hidden if function is original else type(original)(hidden))
 
 
 def hide_gradient_shares() -> Patch:
