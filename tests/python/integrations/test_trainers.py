@@ -1,58 +1,19 @@
 """The Trainer of transformers and an Accelerate loop, beside the same without twinmem."""
 
+import inspect
+
 import pytest
 import torch
 
 import twinmem
-from support import ON_GPU, assert_same_bits, llama, llama_loss, snapshot, weight_bytes
+from support import ON_GPU, assert_same_bits, llama_loss, snapshot, weight_bytes
+from trainers import results, small_llama, trained, trainer_of
 from twins import adamw, deferred_adamw
 
-pytestmark = pytest.mark.usefixtures("fresh_accelerate")
-
-
-def small_llama():
-    return llama(num_hidden_layers=2, attention_dropout=0.1)
-
-
-def trained(trainer_class, folder, resume=None, model=None, optimizer=None, **changes):
-    from transformers import TrainingArguments
-
-    rows = torch.randint(128, (24, 8), generator=torch.Generator().manual_seed(0))
-    data = [{"input_ids": row, "labels": row} for row in rows]
-    settings = {
-        "max_steps": 4,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "learning_rate": 1e-2,
-        "weight_decay": 0.1,
-        "max_grad_norm": 0.5,
-        "logging_steps": 1,
-        "eval_strategy": "steps",
-        "eval_steps": 2,
-        "save_steps": 2,
-        "use_cpu": not ON_GPU,
-        "disable_tqdm": True,
-        "report_to": [],
-    }
-    model = model or small_llama()
-    trainer = trainer_class(
-        model,
-        TrainingArguments(folder, **settings | changes),
-        train_dataset=data,
-        eval_dataset=data[:4],
-        optimizers=(optimizer and optimizer(model), None),
-    )
-    trainer.train(resume)
-    return trainer
-
-
-def results(trainer):
-    log = [
-        [entry[key] for key in ("loss", "grad_norm", "eval_loss") if key in entry][-1:]
-        for entry in trainer.state.log_history
-    ]
-    logged = torch.tensor([value for values in log for value in values], dtype=torch.float64)
-    return snapshot(trainer.model, trainer.optimizer) | {"log": logged}
+pytestmark = [
+    pytest.mark.usefixtures("fresh_accelerate", "quick_collections"),
+    pytest.mark.filterwarnings("ignore:the Trainer's own AdamW"),
+]
 
 
 @pytest.mark.parametrize(
@@ -94,6 +55,77 @@ def test_trainer_takes_a_model_that_is_managed_already(device, tmp_path):
         trainer = trained(twinmem.managed_trainer(Trainer), tmp_path, model=model)
         assert trainer.twinmem is rt
         assert_same_bits(results(trainer), expected)
+
+
+def test_evaluation_before_training_keeps_the_limit(device, tmp_path):
+    from transformers import Trainer
+
+    # With this the Trainer moves the model only when it evaluates.
+    changes = {"bf16_full_eval": True}
+    expected = trainer_of(Trainer, tmp_path, **changes).evaluate()["eval_loss"]
+    most = weight_bytes(small_llama()) // 2
+    managed = twinmem.managed_trainer(Trainer, device=device, model_data_limit=most)
+    trainer = trainer_of(managed, tmp_path, **changes)
+    assert trainer.evaluate()["eval_loss"] == expected
+    with trainer.twinmem as rt:
+        assert 0 < rt.totals.peak_model_bytes <= most
+
+
+@pytest.mark.parametrize("way", ["moved", "prepared", "attribute", "loaded"])
+def test_a_teacher_joins_the_runtime_and_outlasts_model_init(device, tmp_path, way):
+    from transformers import AutoModelForCausalLM, Trainer
+
+    small_llama().save_pretrained(tmp_path / "teacher")
+
+    class Distilling(Trainer):
+        def __init__(self, _model, *args, **kwargs):
+            super().__init__(None, *args, model_init=small_llama, **kwargs)
+            place = {"device_map": self.args.device} if way == "loaded" else {}
+            teacher = AutoModelForCausalLM.from_pretrained(tmp_path / "teacher", **place)
+            if way == "moved":
+                self._move_model_to_device(teacher, self.args.device)
+            elif way == "prepared":
+                self.accelerator.prepare_model(teacher, evaluation_mode=True)
+            elif way == "attribute":
+                self.teachers = [teacher.to(self.args.device)]
+            self.teach = lambda tokens: teacher(tokens).logits.detach()
+
+        def compute_loss(self, model, inputs, **_):
+            tokens = inputs["input_ids"]
+            return (model(tokens).logits - 2 * self.teach(tokens)).square().mean()
+
+    changes = {"max_steps": 2, "eval_strategy": "no", "save_strategy": "no"}
+    expected = results(trained(Distilling, tmp_path, **changes))
+    size = weight_bytes(small_llama())
+    managed = twinmem.managed_trainer(Distilling, device=device, model_data_limit=size // 2)
+    trainer = trained(managed, tmp_path, **changes)
+    with trainer.twinmem as rt:
+        assert_same_bits(results(trainer), expected)
+        # The student, its two moments, and the teacher.
+        assert rt.model_bytes("device") + rt.model_bytes("host") >= 4 * size
+        assert rt.totals.peak_model_bytes <= size // 2
+
+
+def test_what_is_no_trainer_or_is_placed_otherwise_is_refused(device, tmp_path, monkeypatch):
+    from transformers import Trainer, TrainingArguments
+
+    with pytest.raises(twinmem.InvalidArgumentError, match="expected a Trainer class"):
+        twinmem.managed_trainer(dict)
+    managed, model = twinmem.managed_trainer(Trainer, device=device), small_llama()
+    model.hf_device_map = {"model": 0, "lm_head": "cpu"}
+    with pytest.raises(twinmem.InvalidArgumentError, match=r'over 0 and cpu.*device_map="cpu"'):
+        trainer_of(managed, tmp_path, model)
+    monkeypatch.setattr(TrainingArguments, "world_size", 2)
+    with pytest.raises(twinmem.InvalidArgumentError, match="runs on one GPU"):
+        trainer_of(managed, tmp_path)
+
+
+def test_the_class_keeps_its_name_and_signature():
+    from transformers import Trainer
+
+    managed = twinmem.managed_trainer(twinmem.managed_trainer(Trainer), optimizer="adamw")
+    assert managed.__name__ == "Trainer"
+    assert inspect.signature(managed.__init__) == inspect.signature(Trainer.__init__)
 
 
 @pytest.mark.parametrize(

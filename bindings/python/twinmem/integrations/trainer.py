@@ -1,58 +1,72 @@
-"""Runs the `Trainer` of transformers under a runtime."""
+"""`managed_trainer`, which runs the `Trainer` of transformers under a runtime.
+
+The subclass that it makes has a mixin for each job: the models, the optimizer, and the files. None
+of them imports transformers before a Trainer exists.
+"""
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+import functools
+from typing import Any, Literal, TypeVar
 
-import torch
-from torch import nn
+from torch.optim import Optimizer
 
 from twinmem._errors import InvalidArgumentError
-from twinmem._manage import manage
-from twinmem._runtime.registry import runtime_of
-from twinmem._runtime.runtime import Runtime
+from twinmem.integrations.trainer_files import TrainerFiles
+from twinmem.integrations.trainer_models import TrainerModels
+from twinmem.integrations.trainer_optimizer import OPTIMIZERS, TrainerOptimizer
 
 T = TypeVar("T")
 
 
-def managed_trainer(trainer_class: type[T], **options: Any) -> type[T]:
-    """A subclass of a `transformers.Trainer` that manages its model and its optimizer.
+def managed_trainer(
+    trainer_class: type[T],
+    *,
+    optimizer: Literal["adamw", "adamw8bit"] | None = None,
+    **options: Any,
+) -> type[T]:
+    """A subclass of a `transformers.Trainer` that manages its models and its optimizer.
 
-    `options` go to `manage`, unless the model is managed already. The runtime is `trainer.twinmem`.
+    The runtime is `trainer.twinmem`.
+
+    Args:
+        optimizer: Replaces the Trainer's AdamW with `twinmem.optim.AdamW` or `AdamW8bit`, which has
+            the same groups and settings and also does the clipping. None keeps the Trainer's own.
+        options: They go to `manage`, unless the model is managed already.
     """
-    if not isinstance(trainer_class, type) or not hasattr(trainer_class, "create_optimizer"):
-        raise InvalidArgumentError(f"expected a Trainer class, not {trainer_class!r}")
+    _check_class(trainer_class)
+    settings = {"_manage_options": getattr(trainer_class, "_manage_options", {}) | options}
+    given: object = optimizer
+    if isinstance(given, Optimizer):
+        settings["_manage_options"]["optimizer"] = given
+    elif isinstance(given, str) and given in OPTIMIZERS:
+        settings["_optimizer_name"] = given
+    elif given is not None:
+        raise InvalidArgumentError(f'optimizer is "adamw", "adamw8bit" or None, not {given!r}')
 
-    def take(trainer: Any, model: nn.Module) -> Runtime:
-        if trainer.args.n_gpu > 1 or trainer.args.world_size > 1:
+    if issubclass(trainer_class, TrainerModels):
+        return type(trainer_class.__name__, (trainer_class,), settings)
+
+    # Scripts read the signature to learn which arguments their version of the class takes.
+    @functools.wraps(trainer_class.__init__)
+    def initialise(self: TrainerModels, *args: Any, **kwargs: Any) -> None:
+        TrainerModels.__init__(self, *args, **kwargs)
+
+    bases = (TrainerModels, TrainerOptimizer, TrainerFiles, trainer_class)
+    return type(trainer_class.__name__, bases, settings | {"__init__": initialise})
+
+
+def _check_class(trainer_class: object) -> None:
+    if isinstance(trainer_class, type):
+        if hasattr(trainer_class, "create_optimizer"):
+            return
+        packages = {base.__module__.partition(".")[0] for base in trainer_class.__mro__}
+        if packages & {"lightning", "pytorch_lightning"}:
             raise InvalidArgumentError(
-                "a managed Trainer runs on one GPU. Choose it with CUDA_VISIBLE_DEVICES, or shard "
-                "your own loop with manage(..., process_group=...)"
+                "managed_trainer is for the Trainer of transformers. Lightning's Trainer takes a "
+                "strategy that calls twinmem.manage: copy the one in twinmem's docs/lightning.md"
             )
-        runtime = runtime_of(model.parameters())
-        if not isinstance(runtime, Runtime):
-            if trainer.twinmem is not None:
-                trainer.twinmem.close()
-            device = trainer.args.device
-            default: dict[str, Any] = {"device": "emulated" if device.type == "cpu" else device}
-            runtime = manage(model, **default | options)
-        trainer.twinmem = runtime
-        return runtime
-
-    base: Any = trainer_class
-
-    class Managed(base):
-        twinmem: Runtime | None = None
-
-        def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-            take(self, model)
-
-        def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-            runtime = take(self, self.model)
-            optimizer = super().create_optimizer(*args, **kwargs)
-            runtime._keep_only(self.optimizer)
-            runtime.manage_optimizer(self.optimizer)
-            return optimizer
-
-    Managed.__name__ = Managed.__qualname__ = trainer_class.__name__
-    return Managed
+    raise InvalidArgumentError(
+        f"expected a Trainer class, which is transformers.Trainer or a subclass, not "
+        f"{trainer_class!r}"
+    )

@@ -1,0 +1,153 @@
+"""Puts a Trainer's model, and its reference, reward and teacher models, under one runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from twinmem._errors import InvalidArgumentError
+from twinmem._manage import manage
+from twinmem._runtime.registry import runtime_of
+from twinmem._runtime.runtime import Runtime
+from twinmem.integrations.trainer_base import Mixin, replaced
+
+
+class TrainerModels(Mixin):
+    """Where the Trainer or Accelerate would move a model to the device, it is managed instead."""
+
+    twinmem: Runtime | None = None
+    _manage_options: ClassVar[dict[str, Any]]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        #: The models beside the one that is trained, under their names in the runtime.
+        self._other_models: dict[str, nn.Module] = {}
+        #: The models that `from_pretrained` would have put on the device.
+        self._held_back: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        with _loading_on_cpu(self._held_back.add):
+            super().__init__(*args, **kwargs)
+        runtime = self._manage_model(self.model)
+        for _, model in self._models_in_attributes():
+            if {weight.device for weight in model.parameters()} == {runtime.device}:
+                self._manage_other(model)
+        for model in list(self._held_back):
+            self._manage_other(model)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        with _loading_on_cpu(lambda _: None):
+            return super().call_model_init(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        prepare_model = self.accelerator.prepare_model
+
+        def prepare_managed(model: nn.Module, *_: Any, **__: Any) -> Any:
+            self._move_model_to_device(model, self.args.device)
+            # The mode only leaves out DistributedDataParallel, which under torchrun would keep a
+            # copy of all gradients on the device, even for one process.
+            return prepare_model(model, device_placement=False, evaluation_mode=True)
+
+        self.accelerator.prepare_model = prepare_managed
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if self.model is None or model is self.model:
+            self._manage_model(model)
+        else:
+            self._manage_other(model)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        runtime = self._manage_model(self.model)
+        optimizer = super().create_optimizer(*args, **kwargs)
+        runtime._keep_only(self.optimizer)
+        runtime.manage_optimizer(self.optimizer)
+        return optimizer
+
+    def _check_alone(self) -> None:
+        if self.args.n_gpu > 1 or self.args.world_size > 1:
+            raise InvalidArgumentError(
+                "a managed Trainer runs on one GPU. Choose it with CUDA_VISIBLE_DEVICES, or shard "
+                "your own loop with manage(..., process_group=...)"
+            )
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            raise InvalidArgumentError(
+                "a managed Trainer places the model itself. Turn DeepSpeed and FSDP off"
+            )
+
+    def _manage_model(self, model: nn.Module) -> Runtime:
+        self._check_alone()
+        runtime = runtime_of(model.parameters())
+        if not isinstance(runtime, Runtime):
+            _refuse_dispatched(model)
+            if self.twinmem is not None:
+                self.twinmem.close()
+            device = self.args.device
+            default: dict[str, Any] = {"device": "emulated" if device.type == "cpu" else device}
+            runtime = manage(model, **default | self._manage_options)
+            if runtime.device.type != device.type:
+                name = runtime.managed_device.name
+                runtime.close()
+                raise InvalidArgumentError(
+                    f"twinmem was given the device {name}, but the Trainer runs on {device}"
+                )
+            for name, other in self._other_models.items():
+                runtime.manage_module(other, name=name)
+        self.twinmem = runtime
+        return runtime
+
+    def _manage_other(self, model: nn.Module) -> None:
+        runtime = self._manage_model(self.model)
+        if all(runtime._core.holds(each) or runtime_of([each]) for each in model.parameters()):
+            return
+        _refuse_dispatched(model)
+        names = (name for name, each in self._models_in_attributes() if each is model)
+        name = next(names, "")
+        if not name or name in self._other_models:
+            name = f"{type(model).__name__}{len(self._other_models)}"
+        runtime.manage_module(model, name=name)
+        self._other_models[name] = model
+
+    def _models_in_attributes(self) -> Iterator[tuple[str, nn.Module]]:
+        """Such as `ref_model`, or `reward_funcs0` for the first in a list."""
+        for name, value in list(vars(self).items()):
+            if isinstance(value, nn.Module):
+                yield name, value
+            elif isinstance(value, (list, tuple, dict)) and name != "_other_models":
+                for index, each in enumerate(value.values() if isinstance(value, dict) else value):
+                    if isinstance(each, nn.Module):
+                        yield f"{name}{index}", each
+
+
+def _refuse_dispatched(model: nn.Module) -> None:
+    places = set(map(str, (getattr(model, "hf_device_map", None) or {}).values()))
+    if len(places) > 1 or "disk" in places:
+        raise InvalidArgumentError(
+            f"the {type(model).__name__} was loaded with a device_map that spreads it over "
+            f'{" and ".join(sorted(places))}. Load it with device_map="cpu", and twinmem places it'
+        )
+
+
+@contextlib.contextmanager
+def _loading_on_cpu(held_back: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Has `from_pretrained` load on the CPU. TRL would load a model that is named onto the GPU."""
+    from transformers import PreTrainedModel
+
+    load = vars(PreTrainedModel)["from_pretrained"].__func__
+
+    @functools.wraps(load)
+    def load_on_cpu(model_class: type, *args: Any, **kwargs: Any) -> Any:
+        loaded = load(model_class, *args, **kwargs | {"device_map": "cpu"})
+        model: nn.Module = loaded[0] if isinstance(loaded, tuple) else loaded
+        # Kernels from the hub are then chosen for the device that the model is on when it trains.
+        vars(model).pop("_kernels_device", None)
+        asked = kwargs.get("device_map")
+        if asked != "cpu" and (asked is not None or getattr(model, "is_quantized", False)):
+            held_back(model)
+        return loaded
+
+    with replaced(PreTrainedModel, "from_pretrained", classmethod(load_on_cpu)):
+        yield
