@@ -12,9 +12,10 @@ import sys
 from collections.abc import Sequence
 
 import twinmem
+from twinmem._run import command as run_command
 from twinmem._tools import doctor, plan_command, replay_command, report_command
 
-_COMMANDS = (doctor, plan_command, replay_command, report_command)
+_COMMANDS = (doctor, plan_command, replay_command, report_command, run_command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
