@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import twinmem
 from support import TORCH_DEVICE
@@ -50,6 +51,17 @@ def test_adamw_of_version_1_resumes(device, resume):
         ]
         assert optimizer.loss_scale == 262144
         assert optimizer.state[model.bias]["step"] == 4
+
+
+def test_members_and_tensor_subclasses_of_version_1_load(device):
+    model, average = nn.Module(), [torch.zeros(2)]
+    model.pair = nn.Parameter(TwoTensor(torch.zeros(2), torch.zeros(2)), requires_grad=False)
+    with twinmem.manage(model, device=device) as rt:
+        rt.manage_tensors(average, name="ema")
+        pair, dtype = rt.load(DATA / "checkpoint-v1-members")
+    loaded = (model.pair.a, model.pair.b, average[0], pair.a, pair.b)
+    assert [each.tolist() for each in loaded] == [[value] * 2 for value in range(1, 6)]
+    assert dtype is torch.bfloat16
 
 
 def test_8_bit_state_of_version_1_resumes():

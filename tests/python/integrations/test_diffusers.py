@@ -137,6 +137,7 @@ def test_the_example_resumes_to_the_bits_of_plain_pytorch(
     monkeypatch.setattr(twinmem, "manage", all_resident)
     example(plain, "--steps", 4, "--prompt", "a red", *options.split())
     (file,) = managed.glob("*.safetensors" if options else "transformer/*.safetensors")
+    assert {each.dtype for each in load_file(file).values()} == {torch.bfloat16}
     assert_same_bits(load_file(file), load_file(plain / file.relative_to(managed)))
     assert (managed / "sample.png").read_bytes() == (plain / "sample.png").read_bytes()
 

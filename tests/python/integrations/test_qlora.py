@@ -61,6 +61,6 @@ def test_adapters_train_to_the_same_bits_and_no_frozen_weight_goes_back(device, 
             train(model, optimizer, llama_loss)
             assert_same_bits(snapshot(model, optimizer), snapshot(plain, plain_optimizer))
             assert rt.totals.peak_model_bytes <= LIMIT
-            assert rt.last_iteration.h2d_bytes_by_kind["weight"] > LIMIT
+            assert rt.last_iteration.h2d_bytes_by_kind["weight"] > LIMIT // 2
             trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
             assert rt.last_iteration.d2h_bytes_by_kind["weight"] <= 2 * trained

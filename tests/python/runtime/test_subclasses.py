@@ -67,10 +67,10 @@ class Block(nn.Module):
         self.base = convert(
             nn.Linear(WIDTH, WIDTH, False, dtype=torch.bfloat16).requires_grad_(False)
         )
-        self.gain = nn.Parameter(torch.ones(WIDTH, dtype=torch.bfloat16))
+        self.gain = nn.Parameter(torch.ones(WIDTH))
 
     def forward(self, inputs):
-        return inputs + self.base(inputs * self.gain)
+        return inputs + self.base(inputs * self.gain.bfloat16())
 
 
 def quantised(kind, seed=0):
@@ -239,6 +239,22 @@ def test_weights_that_are_quantised_after_manage_are_managed_when_used(device):
             KINDS["int8"](block.base)
         train(model, optimizer, range(1))
         assert all(rt._core.holds(leaf) for _, leaf in module_leaves(model)[0])
+
+
+def test_compiled_blocks_fetch_the_leaves_of_their_weights(device):
+    def run(model):
+        with torch.no_grad():
+            hidden = torch.ones(32, WIDTH, dtype=torch.bfloat16, device=TORCH_DEVICE)
+            for block in model:
+                hidden = linear(hidden, block.base.weight)
+            return hidden.cpu()
+
+    linear = torch.compile(lambda inputs, weight: nn.functional.linear(inputs, weight))
+    expected, model = run(quantised("int8").to(TORCH_DEVICE)), quantised("int8")
+    with twinmem.manage(model, device=device, model_data_limit=LIMIT) as rt:
+        assert torch.equal(run(model), expected)
+        assert rt.totals.h2d_bytes > BLOCKS * WIDTH * WIDTH
+        assert rt.totals.d2h_bytes == 0
 
 
 def test_a_wrapper_follows_its_leaves_to_another_device():

@@ -10,6 +10,7 @@ from torch import nn
 import twinmem
 from ranks import on_ranks
 from support import DEVICE, TORCH_DEVICE, WIDTH, assert_same_bits, mlp, mlp_loss, snapshot
+from twinmem._leaves import leaves
 from twins import assert_like_plain, deferred_adamw, evicted_model, sgd, steps
 
 MATRIX = 4 * WIDTH * WIDTH
@@ -79,11 +80,12 @@ def test_the_compiled_step_of_torchao(device):
 
     def run(model, optimizer, _):
         steps(model, optimizer, 3)
-        optimizer.state.clear()
+        for weight in model.parameters():
+            state = optimizer.state.pop(weight)
+            yield from leaves(state["exp_avg"]) + leaves(state["exp_avg_sq"])
 
-    with pytest.warns(UserWarning, match=r"state of AdamW8bit keeps 81\.00 KiB") as caught:
-        assert_like_plain(device, run, "half", matrices, lambda m: AdamW8bit(m.parameters(), 0.01))
-    assert sum("keeps" in str(each.message) for each in caught) == 1
+    rt = assert_like_plain(device, run, "half", matrices, lambda m: AdamW8bit(m.parameters(), 0.01))
+    assert rt.last_iteration.h2d_bytes_by_kind["optimizer_state"] > 0
 
 
 @pytest.mark.parametrize("build", [lambda: matrices(4), lambda: mlp(4)], ids=["layers", "blocks"])

@@ -27,7 +27,8 @@ class Before:
             if torch.is_tensor(each) and not each.is_inference()
         ]
         inside = {id(leaf): leaf for each in self._tensors for leaf in leaves(each)}.values()
-        self._tensors += [leaf for leaf in inside if not leaf.is_inference()]
+        # A write to a wrapper raises its own version, and a write to a leaf that of the leaf.
+        self._tensors = list({id(each): each for each in (*self._tensors, *inside)}.values())
         self._versions = list(map(internals.version_of, self._tensors))
         self._copies = None
         if copy:
