@@ -44,15 +44,15 @@ def is_second_name(leaf_name: str) -> bool:
 
 def use_stored_layout(module: nn.Module) -> None:
     """Undoes the repacking of 4-bit weights that inference on some CPUs leaves behind."""
-    state = getattr(getattr(module, "weight", None), "quant_state", None)
-    if getattr(state, "packing_format_for_cpu", False):
-        module.state_dict()
+    for _, weight in nn.Module.named_parameters(module, recurse=False):
+        if getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False):
+            module.state_dict()
 
 
 def quantise(model: nn.Module, device: torch.device) -> None:
     """Does what `model.to(device)` would to these weights, but takes each back off the device."""
     for module in model.modules():
-        weights: list[Any] = list(module.parameters(recurse=False))
+        weights: list[Any] = [w for _, w in nn.Module.named_parameters(module, recurse=False)]
         for weight in (weight for weight in weights if type(weight) is not nn.Parameter):
             if _is_a(weight, "Params4bit") and not weight.is_meta:
                 use_stored_layout(module)

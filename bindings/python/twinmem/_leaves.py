@@ -56,8 +56,11 @@ def module_leaves(module: nn.Module, prefix: str = "") -> tuple[Named, Named]:
     weights: dict[int, tuple[str, torch.Tensor]] = {}
     buffers: dict[int, tuple[str, torch.Tensor]] = {}
     for path, owner in module.named_modules(prefix=prefix):
-        for found, own in ((weights, owner.named_parameters), (buffers, owner.named_buffers)):
-            for name, tensor in own(path, recurse=False):
+        for found, own in (
+            (weights, nn.Module.named_parameters),
+            (buffers, nn.Module.named_buffers),
+        ):
+            for name, tensor in own(owner, path, recurse=False):
                 for leaf_name, leaf in named_leaves(name, tensor, owner):
                     found.setdefault(id(leaf), (leaf_name, leaf))
     return list(weights.values()), list(buffers.values())

@@ -146,6 +146,16 @@ def test_running_statistics_count_as_training(device, tmp_path):
             assert stored_members(tmp_path) == expected
 
 
+def test_a_save_runs_no_parametrization(device, tmp_path):
+    """Reading this weight would take a step of its power iteration."""
+    critic = nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH))
+    with twinmem.manage(mlp(1), device=device) as rt:
+        rt.manage_module(critic, name="critic")
+        before = snapshot(critic)
+        rt.save(tmp_path)
+        assert_same_bits(snapshot(critic), before)
+
+
 def test_tensors_that_were_replaced_are_freed_and_named(device, tmp_path):
     with twinmem.manage(mlp(1), device=device) as rt:
         before = rt.model_bytes("device") + rt.model_bytes("host")
