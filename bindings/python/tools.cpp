@@ -1,6 +1,8 @@
 #include <twinmem/placement/detail/keeping.h>
 #include <twinmem/runtime/detail/measuring/link_probe.h>
 #include <twinmem/stateful_tensor/detail/cuda/slack.h>
+#include <twinmem/stateful_tensor/detail/host/arena_forecast.h>
+#include <twinmem/tracer/trace.h>
 
 #include "bind.h"
 
@@ -21,6 +23,19 @@ void bind_tools(py::module_& module) {
                                    {spare_device_bytes, host_bytes, link_bytes_per_second});
       },
       "results"_a, "spare_device_bytes"_a, "host_bytes"_a, "link_bytes_per_second"_a);
+  py::class_<detail::ArenaForecast>(module, "ArenaForecast")
+      .def(py::init<>())
+      .def("take", &detail::ArenaForecast::take, "holder"_a, "bytes"_a, "loose"_a)
+      .def("give_back", &detail::ArenaForecast::give_back, "holder"_a)
+      .def_property_readonly("peak_mapped_bytes", &detail::ArenaForecast::peak_mapped_bytes)
+      .def_static("room_bytes", &detail::ArenaForecast::room_bytes);
+  module.def(
+      "without_times",
+      [](Trace trace) {
+        trace.period_seconds.clear();
+        return trace;
+      },
+      "trace"_a);
   module.def("describe_machine", [] {
     const detail::Machine machine = detail::describe_machine();
     return py::dict("physical_host_bytes"_a = machine.physical_host_bytes,

@@ -5,6 +5,7 @@
 #include <twinmem/stateful_tensor/detail/base/log.h>
 #include <twinmem/stateful_tensor/detail/base/rounding.h>
 #include <twinmem/stateful_tensor/detail/host/arena.h>
+#include <twinmem/stateful_tensor/detail/host/arena_forecast.h>
 #include <twinmem/stateful_tensor/detail/host/memory.h>
 #include <twinmem/stateful_tensor/size.h>
 
@@ -41,6 +42,11 @@ std::int64_t class_step(std::int64_t bytes) {
 std::int64_t class_bytes(std::int64_t bytes, HostArena::Fit fit) {
   bytes = std::max<std::int64_t>(bytes, 1);
   return round_up(bytes, fit == HostArena::Fit::Loose ? relative_step(bytes) : class_step(bytes));
+}
+
+/// Free buffers of sizes that are no longer asked for must not pile up.
+bool piled_up(std::int64_t free_bytes, std::int64_t peak_used_bytes) {
+  return free_bytes > peak_used_bytes + kMostSlabBytes;
 }
 
 }  // namespace
@@ -99,9 +105,7 @@ bool HostArena::make_room(std::int64_t bytes) {
   const auto fits = [&] {
     return mapped_bytes_ + bytes <= limit_bytes_ && bytes <= unmapped_room_bytes();
   };
-  // Free buffers of sizes that are no longer asked for must not pile up.
-  const bool piled_up = mapped_bytes_ - used_bytes_ > peak_used_bytes_ + kMostSlabBytes;
-  if (!piled_up && fits()) return true;
+  if (!piled_up(mapped_bytes_ - used_bytes_, peak_used_bytes_) && fits()) return true;
   trim();
   if (fits()) return true;
   if (overdrafts_ == 0 || bytes > available_host_bytes()) return false;
@@ -204,6 +208,38 @@ void HostArena::trim() {
     mapped_bytes_ -= memory.bytes;
     unmap_host(device_->backend(), memory);
   }
+}
+
+void ArenaForecast::take(std::int64_t holder, std::int64_t bytes, bool loose) {
+  if (held_.contains(holder)) return;
+  bytes = class_bytes(bytes, loose ? HostArena::Fit::Loose : HostArena::Fit::Exact);
+  auto& free = loose ? free_loose_ : free_exact_;
+  const auto found = free.lower_bound(bytes);
+  if (found != free.end() && *found <= (loose ? kMostLooseExcess * bytes : bytes)) {
+    bytes = *found;
+    free.erase(found);
+  } else {
+    if (piled_up(mapped_bytes_ - used_bytes_, peak_used_bytes_)) {
+      free_exact_.clear();
+      free_loose_.clear();
+      mapped_bytes_ = used_bytes_;
+    }
+    peak_mapped_bytes_ = std::max(peak_mapped_bytes_, mapped_bytes_ += bytes);
+  }
+  held_[holder] = {bytes, loose};
+  peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes_ += bytes);
+}
+
+void ArenaForecast::give_back(std::int64_t holder) {
+  const auto node = held_.extract(holder);
+  if (node.empty()) return;
+  const auto [bytes, loose] = node.mapped();
+  (loose ? free_loose_ : free_exact_).insert(bytes);
+  used_bytes_ -= bytes;
+}
+
+std::int64_t ArenaForecast::room_bytes() {
+  return HostArena::unmapped_room_bytes();
 }
 
 }  // namespace twinmem::detail

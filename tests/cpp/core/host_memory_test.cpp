@@ -9,6 +9,7 @@
 
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/host/arena.h>
+#include <twinmem/stateful_tensor/detail/host/arena_forecast.h>
 #include <twinmem/stateful_tensor/detail/host/memory.h>
 
 #include "payloads.h"
@@ -91,6 +92,30 @@ TEST_CASE("buffers of random and drifting sizes never overlap, and never exhaust
   leases = {};
   arena->trim();
   CHECK(arena->mapped_bytes() == 0);
+}
+
+TEST_CASE("the forecast of an arena is what the arena maps") {
+  using twinmem::detail::HostArena;
+  const testing::TestDevice device;
+  const twinmem::detail::Lock lock;
+  const auto arena = std::make_shared<HostArena>(device.state(), 1024 * kMiB);
+  twinmem::detail::ArenaForecast forecast;
+  std::array<HostArena::Lease, 8> leases;
+  std::mt19937 random(1);
+  std::int64_t peak_bytes = 0;
+  for (int turn = 0; turn < 300; ++turn) {
+    const std::size_t index = random() % leases.size();
+    const auto holder = static_cast<std::int64_t>(index);
+    leases.at(index).reset();
+    forecast.give_back(holder);
+    const bool loose = random() % 2 == 0;
+    const auto bytes = static_cast<std::int64_t>(300'000 + random() % 12 * 50'000);
+    leases.at(index) =
+        arena->allocate(bytes, loose ? HostArena::Fit::Loose : HostArena::Fit::Exact);
+    forecast.take(holder, bytes, loose);
+    peak_bytes = std::max(peak_bytes, arena->mapped_bytes());
+    REQUIRE(forecast.peak_mapped_bytes() == peak_bytes);
+  }
 }
 
 TEST_CASE("replicas give way before the machine's memory runs short") {
