@@ -74,6 +74,7 @@ def measure(system: str, options: Workload) -> Result:
     each_seconds = steady_seconds_of_calls(step, skipped + steps)[skipped:]
     seconds = statistics.fmean(each_seconds)
     result = {
+        "options": dataclasses.asdict(options) | {"timelines": None},
         "parameters": count,
         "timed_steps": steps,
         "step_seconds": seconds,

@@ -2,19 +2,32 @@
 
 import json
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 import torch
 
 import twinmem
-from support import TORCH_DEVICE
+from support import TORCH_DEVICE, llama, llama_loss
+from twinmem import _core
 from twinmem._cli import main
 
 ROOT = Path(__file__).parents[3]
 GIB = 2**30
 SMALL = {"model_type": "llama", "vocab_size": 4000, "hidden_size": 1024, "intermediate_size": 2816,
          "num_hidden_layers": 6, "num_attention_heads": 8}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def spare_ram(monkeypatch):
+    """No answer may depend on the machine that runs the tests."""
+
+    def set_to(size):
+        monkeypatch.setattr(_core.ArenaForecast, "room_bytes", lambda: size)
+
+    set_to(2048 * GIB)
+    return set_to
 
 
 @pytest.fixture
@@ -53,6 +66,36 @@ def test_the_plan_for_3b_agrees_with_a_trace_from_a_gpu(shape_3b, tmp_path):
     assert answer.move_volume == pytest.approx(replayed.move_volume, rel=0.1)
     assert answer.step_seconds == pytest.approx(replayed.step_seconds, rel=0.2)
     assert answer.bottleneck == "the link to the device"
+
+
+def test_the_benchmarks_jobs_are_predicted(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    accuracy = runpy.run_path(str(ROOT / "bench" / "plan_accuracy.py"))
+
+    def line(shape, limit_gib, system, device_gib, ram_gib, seconds):
+        job = {"shape": shape, "limit_gib": limit_gib, "tokens": 8192, "sequence": 2048,
+               "micro_batches": 1, "checkpointing": True, "liger": False}  # fmt: skip
+        return json.dumps(
+            {"benchmark": "train", "system": system, "gpu": "NVIDIA H100 80GB HBM3", "options": job}
+            | {"peak_device_bytes": device_gib * GIB, "peak_host_bytes": ram_gib * GIB}
+            | {"step_seconds": seconds}
+        )
+
+    # These are the results and the rates of host A in docs/benchmarks.md.
+    lines = [
+        "A warning, and then:",
+        line("3B", 24, "twinmem", 23.9, 32.2, 0.711),
+        line("3B", 24, "fsdp2", 12.3, 55.5, 3.409),
+        line("12B", 78, "twinmem:0", 77.9, 122.1, 4.572),
+    ]
+    host = {"bytes_per_second": 28.3e9, "cpu_elements_per_second": 2.85e9, "host_limit": "120GiB"}
+    rows = list(accuracy["rows"](lines, **host))
+    assert [row[0][:3] for row in rows] == ["3B,", "12B"]
+    for _, *cells in rows:
+        device, ram, step = (abs(int(cell.split("(")[1].strip("%)"))) for cell in cells)
+        assert device <= 10
+        assert ram <= 10
+        assert step <= 20
 
 
 def test_the_cpu_takes_the_share_that_shortens_the_step(shape_3b):
@@ -190,6 +233,14 @@ def test_the_command_reads_a_config_as_people_save_it(run, small, encoding):
         (SMALL, ["--tokens", "8,192"], 2, "like 8192 or 8k"),
         (SMALL, ["--link-rate", "25"], 2, "like 25GB/s"),
         (SMALL, ["--cpu-share", "2"], 1, "cpu_share is in [0, 1]"),
+        (SMALL, ["--gpu", "RTX 4090"], 0, "GPU: RTX 4090: 125 TFLOPS"),
+        (SMALL, ["--gpu", "mi300"], 1, "gpu is one of l4,"),
+        (SMALL, ["--gpu", "l4", "--memory-limit", "24GiB"], 1, "the L4 has only 21.00 GiB"),
+        (SMALL, ["--gpus", "0"], 2, "a count is written"),
+        (SMALL, ["--gpus", "2", "--quantization", "nf4"], 1, "Plan one GPU"),
+        (SMALL, ["--lora-targets", "nonesuch"], 1, "PEFT cannot add these adapters"),
+        (SMALL | {"quantization_config": {"quant_method": "x"}}, [], 1, "not known ('x')"),
+        ({"_class_name": "AutoencoderKL"}, [], 1, "AutoencoderKL are not known"),
         (SMALL, ["--help"], 0, "exit code"),
         (None, [], 1, "config.json: No such file"),
         ([1], [], 1, 'no "model_type"'),
@@ -225,6 +276,119 @@ def test_8_bit_state_halves_the_model_data(run, small):
         twinmem.plan(small, "1GiB", 512, optimizer="sgd")
 
 
+class TestMachine:
+    def test_this_machines_ram_is_checked_unless_told_otherwise(self, run, small, spare_ram):
+        options = [small, "--memory-limit", "700MiB", "--optimizer", "adamw8bit", "--tokens", "4k"]
+        spare_ram(GIB)
+        assert not twinmem.plan(small, "700MiB", 2048).fits
+        code, out, _ = run(*options, "--host-limit", "none")
+        assert code == 0
+        assert "GPU: H100 by default" in out
+        assert "its memory is not checked" in out
+        spare_ram(4 * GIB)
+        code, out, _ = run(*options)
+        assert code == 0
+        assert "this machine, which can spare 2.70 GiB" in out
+
+    def test_the_ram_that_is_checked_is_the_ram_that_is_free(self, small, monkeypatch):
+        monkeypatch.undo()
+        limit = twinmem.plan(small, "8GiB", 64).host_limit
+        assert 0 < limit < _core.describe_machine()["physical_host_bytes"] - GIB
+
+    def test_a_run_takes_more_ram_than_it_needs_if_it_may(self, small):
+        roomy = twinmem.plan(small, "900MiB", 2048, cpu_share=0)
+        assert roomy.peak_host_bytes > 1.2 * roomy.least_host_bytes
+        assert roomy.peak_ram_bytes > roomy.peak_host_bytes + GIB
+        limit = int(1.1 * roomy.least_host_bytes)
+        tight = twinmem.plan(small, "900MiB", 2048, cpu_share=0, host_limit=limit)
+        assert (tight.fits, tight.peak_host_bytes) == (True, limit)
+
+    def test_weights_that_start_in_ram_count_even_if_all_fits(self, small):
+        loaded = twinmem.plan(small, "8GiB", 64)
+        assert loaded.peak_host_bytes == pytest.approx(2 * loaded.parameters, rel=0.01)
+        assert twinmem.plan(small, "8GiB", 64, built_on_gpu=True).peak_host_bytes == 0
+
+    @pytest.mark.emulated
+    def test_the_pinned_peak_is_that_of_a_live_run(self):
+        shape = {"hidden_size": 640, "intermediate_size": 1536, "tie_word_embeddings": False}
+        model, room = llama(**shape).bfloat16(), 140 << 20
+        # A plan leaves room for a GPU's workspaces and slack, which the emulated device lacks.
+        options = {"checkpointing": False, "cpu_share": 0.2, "memory_bytes_per_second": 1e10}
+        limit = (room + (64 << 20)) * 10 // 9
+        planned = twinmem.plan(model.config, limit, 2, bytes_per_second=2e9, **options)
+        optimizer = twinmem.optim.AdamW(model.parameters(), cpu_share=0.2)
+        device = twinmem.Device("emulated", bytes_per_second=2e9)
+        with twinmem.manage(model, optimizer, device=device, memory_limit=room) as runtime:
+            for _ in range(5):
+                llama_loss(model, length=2).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            assert planned.peak_host_bytes == pytest.approx(runtime.totals.peak_host_bytes, rel=0.2)
+
+    def test_a_named_card_sets_the_limit_and_the_rates(self, small):
+        fast, slow = (twinmem.plan(small, gpu=name) for name in ("h100", "3090"))
+        assert (slow.gpu, slow.memory_limit, slow.tokens) == ("RTX 3090", 22.5 * GIB, 2048)
+        assert slow.step_seconds > 3 * fast.step_seconds
+
+    def test_several_gpus_divide_the_model_data_and_each_builds_the_model(self, small):
+        one, four = (twinmem.plan(small, "8GiB", 2048, gpu="l4", gpus=count) for count in (1, 4))
+        assert sum(sum(row.values()) for row in four.homes.values()) == 14 * one.parameters / 4
+        assert (one.least_host_bytes, four.least_host_bytes) == (0, 4 * 2 * one.parameters)
+        assert four.non_model_bytes > one.non_model_bytes
+        slow = twinmem.plan(small, "8GiB", 2048, gpu="l4", gpus=4, bytes_per_second=1e9)
+        # The weights are gathered twice, and the gradients are reduced.
+        assert slow.step_seconds == pytest.approx(3 * 2 * one.parameters * 0.75 / 1e9, rel=0.1)
+
+
+class TestRemedies:
+    TWO_LAYERS = SMALL | {"num_hidden_layers": 2}
+
+    @pytest.mark.parametrize(
+        ("fields", "options", "changes"),
+        [
+            (
+                {"vocab_size": 64_000},
+                "--memory-limit 2GiB --tokens 8k --sequence 1k",
+                ["smaller micro-batches", "a fused loss", "more device memory"],
+            ),
+            (
+                {},
+                "--memory-limit 260MiB --tokens 256 --host-limit 150MiB --built-on-gpu",
+                ["8-bit state", "LoRA", "8 GPUs", "more RAM"],
+            ),
+            (
+                {},
+                "--gpu l4 --tokens 512k --sequence 512k --liger --host-limit 1MiB",
+                ["shorter sequences", "more device memory and more RAM"],
+            ),
+        ],
+    )
+    def test_each_one_turns_the_answer(self, run, tmp_path, fields, options, changes):
+        (tmp_path / "config.json").write_text(json.dumps(self.TWO_LAYERS | fields))
+        options = [tmp_path, *options.split(), "--cpu-share", "0"]
+        code, out, _ = run(*options)
+        assert code == 3
+        offered = dict(line.strip().split(": ") for line in out.split("\n\n")[1].splitlines()[1:])
+        assert list(offered) == changes
+        for flags in offered.values():
+            assert run(*options, *shlex.split(flags))[0] == 0
+
+    def test_a_change_that_the_model_cannot_take_is_not_offered(self):
+        fields = {"model_type": "openai-gpt", "n_layer": 1}
+        with pytest.raises(twinmem.InvalidArgumentError, match="no activation checkpointing"):
+            twinmem.plan(fields)
+        answer = twinmem.plan(fields, "100MiB", 64, checkpointing=False, fused_loss=True, lora=1)
+        assert [each["change"] for each in answer.remedies] == ["more device memory"]
+
+    def test_changes_are_combined_when_none_is_enough(self):
+        job = {"memory_limit": "420MiB", "tokens": 8192, "sequence": 1024, "cpu_share": 0}
+        fields = self.TWO_LAYERS | {"vocab_size": 32_000}
+        first = twinmem.plan(fields, **job).remedies[0]
+        assert first["change"] == "smaller micro-batches and Liger's kernels"
+        answer = twinmem.plan(fields, **job | first["options"])
+        assert (answer.fits, answer.remedies, answer.micro_batches) == (True, [], 8)
+
+
 class TestActivations:
     WIDE = SMALL | {"vocab_size": 64_000, "num_hidden_layers": 2}
 
@@ -250,6 +414,15 @@ class TestActivations:
         code, out, _ = run(*options, "--fused-loss")
         assert code == 0
         assert "logits" not in out
+
+    def test_ligers_other_kernels_allow_the_sequence_that_trained_on_a_gpu(self):
+        config = runpy.run_path(str(ROOT / "bench" / "shapes.py"))["config"]("8B")
+        # The longest sequence is set by one block, however many there are.
+        config.num_hidden_layers = 2
+        loss_alone = twinmem.plan(config, "24GiB", 8192, fused_loss=True, cpu_share=0)
+        all_kernels = twinmem.plan(config, "24GiB", 8192, liger=True, cpu_share=0)
+        assert loss_alone.longest_sequence < 98_304 < all_kernels.longest_sequence
+        assert all_kernels.fused_loss
 
     def test_they_are_offloaded_or_kept_and_the_report_says_which_is_faster(self, small):
         roomy = twinmem.plan(small, "8GiB", 8192, sequence=8192)

@@ -6,18 +6,20 @@ the GPU's memory or its launch, whichever is longest.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from twinmem._tensors import tensors_in
-from twinmem._tools.fused_kernels import Attention, FusedLoss
+from twinmem._tools.plan.fused_kernels import Attention, FusedLoss
 from twinmem._torch.internals import TorchDispatchMode, storage_key
+from twinmem._torch.patches import Patch
 
 _aten = torch.ops.aten
 _LAUNCH_SECONDS = 8e-6
@@ -80,6 +82,13 @@ class _Saved:
         self.restored: torch.UntypedStorage | None = None
 
 
+class _Autocast(torch.autocast):
+    """Some code turns autocast off for its weights' device, which PyTorch refuses for this one."""
+
+    def __init__(self, device_type: str, *more: Any, **options: Any) -> None:
+        super().__init__("cpu" if device_type == "meta" else device_type, *more, **options)
+
+
 def _distinct_bytes(tensor: torch.Tensor) -> int:
     return min(tensor.nbytes, tensor.untyped_storage().nbytes())
 
@@ -108,9 +117,12 @@ def _units(model: nn.Module) -> Iterator[list[str]]:
 
 
 class DryRun(TorchDispatchMode):
-    """What `model` does in `train` is appended to `stretches`."""
+    """What `model` does in `train` is appended to `stretches`.
 
-    def __init__(self, model: nn.Module, gpu: Gpu) -> None:
+    The weights named in `quantized` stay in bf16 here. Each op on one is charged for unpacking it.
+    """
+
+    def __init__(self, model: nn.Module, gpu: Gpu, quantized: Collection[str] = ()) -> None:
         super().__init__()
         self.stretches = [Stretch()]
         self._gpu = gpu
@@ -119,15 +131,17 @@ class DryRun(TorchDispatchMode):
         self._unit_of = {
             storage_key(weights[name]): unit for unit in _units(model) for name in unit
         }
+        self._quantized = {storage_key(weights[name]) for name in quantized}
         self._model_data = {*self._unit_of, *map(storage_key, model.buffers())}
         self._live: dict[int, weakref.finalize[Any, Any]] = {}
         self._live_bytes = 0
         self._known: dict[object, tuple[Any, Any, torch.dtype, float]] = {}
+        self._in_place_seconds: dict[object, float] = {}
         self._saved: dict[int, weakref.ref[_Saved]] = {}
         self._saved_count = 0
         self._backward = False
-        #: The results of each unit's costly ops, which a recomputation takes from the front.
-        self._results: defaultdict[int, deque[Activation]] = defaultdict(deque)
+        #: The results of the costly ops by `_site`, which a recomputation takes from the front.
+        self._results: defaultdict[object, deque[Activation]] = defaultdict(deque)
         self._hooks = [
             weight.register_post_accumulate_grad_hook(self._arrival_of(name))
             for name, weight in weights.items()
@@ -136,7 +150,8 @@ class DryRun(TorchDispatchMode):
 
     def train(self, forward: Callable[[], torch.Tensor]) -> None:
         """Runs `forward`, and then backward from the loss that it returns."""
-        with torch.enable_grad(), self:
+        with torch.enable_grad(), self, contextlib.ExitStack() as stack:
+            stack.callback(Patch(torch, "autocast", _Autocast).remove)
             with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
                 loss = forward()
             self._backward = True
@@ -146,7 +161,7 @@ class DryRun(TorchDispatchMode):
 
     def fused_loss(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         """Stands in for a head and a loss that work on a few tokens at a time, as Liger's do."""
-        flops = 6 * hidden.numel() * weight.shape[0]
+        flops = (6 if weight.requires_grad else 4) * hidden.numel() * weight.shape[0]
         loss: torch.Tensor = FusedLoss.apply(hidden, weight)
         self._spend(flops / self._gpu.flops_per_second)
         return loss
@@ -163,23 +178,35 @@ class DryRun(TorchDispatchMode):
         pairs = query.shape[:3].numel() * key.shape[2] * (0.5 if causal else 1)
         flops = 2 * pairs * (query.shape[3] + value.shape[3])
         seconds = flops / (_ATTENTION_SHARE * self._gpu.flops_per_second)
-        self._before_costly_op()
+        site = self._site(query, key, value)
+        self._before_costly_op(site)
         output: torch.Tensor = Attention.apply(query, key, value, bias, self._spend, seconds)
-        self._after_costly_op("attention", output, seconds, flops)
+        self._after_costly_op("attention", site, output, seconds, flops)
         return output
+
+    def touch(self, size: int) -> None:
+        """Stands in for a kernel that reads and writes `size` bytes in all."""
+        self._spend(max(size / self._gpu.memory_bytes_per_second, _LAUNCH_SECONDS))
 
     def _spend(self, seconds: float) -> None:
         self.stretches[-1].seconds += seconds
 
-    def _before_costly_op(self) -> None:
-        # Backward's own ops run without gradients.
-        if self._backward and torch.is_grad_enabled() and self._results[id(self._unit)]:
-            self._begin(returns=self._results[id(self._unit)].popleft())
+    def _site(self, *inputs: torch.Tensor) -> object:
+        """Tells the ops of a unit apart, since its parts may be recomputed in another order."""
+        weights = self._model_data.intersection(map(storage_key, inputs))
+        return id(self._unit), frozenset(weights), *(each.shape for each in inputs)
 
-    def _after_costly_op(self, op: str, result: torch.Tensor, seconds: float, flops: float) -> None:
+    def _before_costly_op(self, site: object) -> None:
+        # Backward's own ops run without gradients.
+        if self._backward and torch.is_grad_enabled() and self._results[site]:
+            self._begin(returns=self._results[site].popleft())
+
+    def _after_costly_op(
+        self, op: str, site: object, result: torch.Tensor, seconds: float, flops: float
+    ) -> None:
         if not self._backward:
             made = Activation(f"kept {op} {len(self.stretches)}", result.nbytes, seconds, flops)
-            self._results[id(self._unit)].append(made)
+            self._results[site].append(made)
             self._begin(leaves=made)
 
     def _pack(self, tensor: torch.Tensor) -> Any:
@@ -256,9 +283,13 @@ class DryRun(TorchDispatchMode):
         if call in self._known:
             shape, stride, dtype, seconds = self._known[call]
             return torch.empty_strided(shape, stride, dtype=dtype, device="meta"), seconds
+        if call in self._in_place_seconds:
+            return args[0], self._in_place_seconds[call]
         result = func(*args, **kwargs)
         seconds = self._seconds(func, args, kwargs, result)
-        if (
+        if torch.Tag.pointwise in func.tags and result is args[0] and result.is_meta:
+            self._in_place_seconds[call] = seconds
+        elif (
             isinstance(result, torch.Tensor)
             and result.is_meta
             and storage_key(result) not in map(storage_key, tensors_in([args, kwargs]))
@@ -272,21 +303,30 @@ class DryRun(TorchDispatchMode):
         if func is _aten._local_scalar_dense.default and args[0].is_meta:
             # A branch on a value takes the side of zero.
             return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
-        for tensor in tensors_in(args):
-            unit = self._unit_of.get(storage_key(tensor), self._unit)
+        inputs, unpacked_bytes = list(tensors_in(args)), 0
+        for tensor in inputs:
+            key = storage_key(tensor)
+            unit = self._unit_of.get(key, self._unit)
             if unit is not self._unit:
                 self._unit = unit
                 self._begin(unit=unit)
-        is_product = func.overloadpacket in _PRODUCTS
-        if is_product:
-            self._before_costly_op()
+            unpacked_bytes += tensor.nbytes if key in self._quantized else 0
+        # A runtime keeps no result of a quantising library's own kernels.
+        site = (
+            self._site(*inputs) if func.overloadpacket in _PRODUCTS and not unpacked_bytes else None
+        )
+        if site:
+            self._before_costly_op(site)
         result, seconds = self._run(func, args, kwargs or {})
         for tensor in tensors_in(result):
             self._count(tensor)
+        if unpacked_bytes:
+            # The codes that it reads are at most half as large as what it writes.
+            self.touch(unpacked_bytes * 3 // 2)
         stretch = self.stretches[-1]
         stretch.seconds += seconds
-        stretch.peak_bytes = max(stretch.peak_bytes, self._live_bytes)
-        if is_product:
+        stretch.peak_bytes = max(stretch.peak_bytes, self._live_bytes + unpacked_bytes)
+        if site:
             flops = 2 * result.numel() * args[-1].shape[-2]
-            self._after_costly_op(func.overloadpacket.__name__, result, seconds, flops)
+            self._after_costly_op(func.overloadpacket.__name__, site, result, seconds, flops)
         return result

@@ -7,28 +7,38 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from twinmem import _core
 from twinmem._core import Trace, TraceBuilder
 from twinmem._report.diagnosis import COMPUTE, NOTABLE, TO_DEVICE, bottleneck, homes
-from twinmem._tools.dry_run import Activation, Gpu, Stretch
+from twinmem._tools.plan.cards import Card
+from twinmem._tools.plan.dry_run import Activation, Stretch
+from twinmem._tools.plan.host_copies import HostCopies, HostUses, WarmUp
 from twinmem._traces import replay
 
 # The workspaces of cuBLAS, for the launching thread and for autograd's.
 _WORKSPACE_BYTES = 64 << 20
 
 
+class Weight(NamedTuple):
+    elements: int
+    dtype: torch.dtype
+    #: As it is stored, which for a quantised weight is less than its dtype says.
+    nbytes: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    weights: Mapping[str, torch.Tensor]
+    """One GPU's part of a step."""
+
+    weights: Mapping[str, Weight]
     fixed_bytes: int
     stretches: list[Stretch]
     passes: int
-    gpu: Gpu
-    link_bytes_per_second: float
+    gpu: Card
     cpu_elements_per_second: float
     rule: _core.UpdateRule
     #: The results that are kept for the recomputation.
@@ -39,10 +49,12 @@ class Workload:
         return [each.returns for each in self.stretches if each.returns and each.returns.seconds]
 
     def rule_for(self, name: str) -> _core.UpdateRule:
-        return self.rule.for_elements(self.weights[name].numel())
+        return self.rule.for_elements(self.weights[name].elements)
 
     def state_bytes(self, name: str) -> int:
-        return self.rule_for(name).state_bytes(self.weights[name].dtype, self.weights[name].numel())
+        return self.rule_for(name).state_bytes(
+            self.weights[name].dtype, self.weights[name].elements
+        )
 
     def trained(self) -> list[str]:
         """The weights that get a gradient, in the order of their first use."""
@@ -58,6 +70,7 @@ class Step:
     host_bytes: int
     #: From the step's start until the last weight is updated.
     update_seconds: float
+    host_copies: HostCopies
 
 
 class _Iteration:
@@ -66,7 +79,7 @@ class _Iteration:
     def __init__(
         self, work: Workload, passes: int, room_bytes: int, cpu_share: float, tuned: bool
     ) -> None:
-        self.builder = TraceBuilder(work.link_bytes_per_second, work.fixed_bytes)
+        self.builder = TraceBuilder(work.gpu.link_bytes_per_second, work.fixed_bytes)
         self.builder.set_recomputes(bool(work.repeated()))
         # For each period: the tensors that exist, the activations among them, all other memory, and
         # the device memory that it must have.
@@ -78,18 +91,24 @@ class _Iteration:
         self.updated_at = 0
         self._work, self._room_bytes = work, room_bytes
         self._sizes: list[int] = []
+        self.host_uses = HostUses()
         self._activations: dict[Activation, int] = {}
         self._placed_bytes = 0
         weights, trained = work.weights, work.trained()
         self._ids = {name: self._add(name, each.nbytes, "weight") for name, each in weights.items()}
+        self._smallest_id = min(self._ids.values(), key=self._sizes.__getitem__)
         self._gradients = {
             name: self._add(f"{name}.grad", weights[name].nbytes, "gradient") for name in trained
         }
         self._pending = set(trained)
         self._total_bytes = work.fixed_bytes + sum(self._sizes)
         self._total_bytes += sum(map(work.state_bytes, trained))
-        elements = [weights[name].numel() for name in trained]
+        elements = [weights[name].elements for name in trained]
         self.on_cpu = {trained[i] for i in _core.choose_for_cpu(elements, cpu_share, tuned)}
+        self.host_uses.staying |= {
+            name: weights[name].nbytes for name in trained if name in self.on_cpu
+        }
+        self.host_uses.sent_at_once |= {self._gradients[name] for name in self.on_cpu}
 
         starts = [index for index, stretch in enumerate(work.stretches) if stretch.unit]
         for number in range(passes):
@@ -113,11 +132,14 @@ class _Iteration:
 
     def _update(self, name: str, other_bytes: int) -> None:
         weight, gradient = self._work.weights[name], self._gradients[name]
-        rule, elements = self._work.rule_for(name), weight.numel()
+        rule, elements = self._work.rule_for(name), weight.elements
         needed = 2 * weight.nbytes + self._work.state_bytes(name)
         room = self._room_bytes - other_bytes - _WORKSPACE_BYTES - self._work.fixed_bytes
         # State that does not fit beside its weight passes through the device in slices.
         stride = elements if name in self.on_cpu or needed <= room else _core.STAGED_ELEMENTS
+        if name in self.on_cpu or stride < elements:
+            parts = rule.parts(weight.dtype)
+            self.host_uses.staying |= {f"{name}.{each.key}": each.bytes(elements) for each in parts}
         for start in range(0, elements, stride):
             count = min(stride, elements - start)
             suffix = "" if count == elements else f"[{start}:]"
@@ -125,9 +147,11 @@ class _Iteration:
                 self._add(f"{name}.{part.key}{suffix}", part.bytes(count), "optimizer_state")
                 for part in rule.parts(weight.dtype)
             ]
+            if count < elements:
+                self.host_uses.slices.update(state)
             if name not in self.on_cpu:
                 # The kernel reads all and writes all but the gradient.
-                traffic = 3 * weight.element_size() * count + 2 * rule.state_bytes(
+                traffic = 3 * weight.dtype.itemsize * count + 2 * rule.state_bytes(
                     weight.dtype, count
                 )
                 seconds = traffic / self._work.gpu.memory_bytes_per_second
@@ -156,7 +180,8 @@ class _Iteration:
             else:
                 periods[-1].seconds += stretch.seconds
                 periods[-1].peak_bytes = max(periods[-1].peak_bytes, stretch.peak_bytes)
-        ids = [self._ids[name] for name in names]
+        # A unit may have no weight that moves. A period needs a tensor, so any small one stands in.
+        ids = [self._ids[name] for name in names] or [self._smallest_id]
         self._period([], periods[0].seconds, periods[0].peak_bytes, hold=len(periods), read=ids)
         for period in periods[1:]:
             if period.gradient:
@@ -206,6 +231,7 @@ class Needs:
     non_model_bytes: int
     #: The same with the model data.
     total_bytes: int
+    model_bytes: int
 
 
 def needs(work: Workload) -> Needs:
@@ -215,23 +241,48 @@ def needs(work: Workload) -> Needs:
         max(iteration.needed_bytes),
         max(map(operator.add, iteration.activation_bytes, others)),
         max(map(operator.add, iteration.existing_bytes, others)),
+        max(map(operator.sub, iteration.existing_bytes, iteration.activation_bytes)),
     )
 
 
-def with_kept_results(work: Workload, limit: int, host_bytes: int | None) -> Workload:
+def with_kept_results(work: Workload, peaks: Needs, limit: int, host_bytes: int | None) -> Workload:
     """The workload with the results that a runtime would keep."""
-    iteration = _Iteration(work, 1, 0, 0, False)
-    model_bytes = max(map(operator.sub, iteration.existing_bytes, iteration.activation_bytes))
-    spare = limit - _core.first_slack_bytes(limit) - model_bytes - needs(work).non_model_bytes
+    spare = limit - _core.first_slack_bytes(limit) - peaks.model_bytes - peaks.non_model_bytes
     results, passes = work.repeated(), work.passes
     figures = [(passes * r.seconds, passes * r.flops, passes * r.bytes, r.bytes) for r in results]
-    chosen = _core.choose_kept(figures, spare, host_bytes or 2**60, work.link_bytes_per_second)
+    host_bytes = 2**60 if host_bytes is None else host_bytes
+    chosen = _core.choose_kept(figures, spare, host_bytes, work.gpu.link_bytes_per_second)
     return dataclasses.replace(work, kept=frozenset(itertools.compress(results, chosen)))
 
 
-def least_limit(work: Workload) -> int:
+def warm_up(
+    work: Workload, peaks: Needs, limit: int, host_bytes: int | None, cpu_share: float
+) -> WarmUp:
+    """A run makes its first plan before it knows the times. And it chooses its first results
+    before the updates have made the state, so it keeps more of them than it will later."""
+    trained = work.trained()
+    on_cpu = _core.choose_for_cpu(
+        [work.weights[name].elements for name in trained], cpu_share, False
+    )
+    unmade = sum(map(work.state_bytes, set(trained) - {trained[index] for index in on_cpu}))
+    early = dataclasses.replace(peaks, model_bytes=peaks.model_bytes - unmade)
+    slack = _core.first_slack_bytes(limit)
+    keeping = with_kept_results(work, early, limit, host_bytes)
+    iteration = _Iteration(keeping, work.passes, limit - slack, cpu_share, False)
+    trace = _core.without_times(iteration.builder.build(limit, slack))
+    timeline = replay(trace, timeline=True).timeline
+    assert timeline is not None
+    most_bytes = max(map(operator.add, iteration.existing_bytes, iteration.other_bytes))
+    return WarmUp(
+        first_fits=early.model_bytes + early.non_model_bytes <= limit - slack,
+        away_bytes=most_bytes - (limit - slack),
+        first_plan=HostCopies(trace, timeline, iteration.host_uses),
+    )
+
+
+def least_limit(peaks: Needs) -> int:
     """The least memory limit under which each unit's weights fit beside the activations."""
-    room = needs(work).device_bytes
+    room = peaks.device_bytes
     limits = range(room, 2 * room)
     first = bisect.bisect_left(limits, room, key=lambda each: each - _core.first_slack_bytes(each))
     return limits[first]
@@ -248,13 +299,13 @@ def predict(work: Workload, limit: int, cpu_share: float, tuned: bool = False) -
 
     # A gradient goes to the host, and its weight comes back.
     cpu_bytes = sum(work.weights[name].nbytes for name in iteration.on_cpu)
-    cpu_elements = sum(work.weights[name].numel() for name in iteration.on_cpu)
+    cpu_elements = sum(work.weights[name].elements for name in iteration.on_cpu)
     replayed = periods[iteration.updated_at].start_seconds
     fetching = sum(
         max(min(span.end_seconds, replayed) - span.start_seconds, 0)
         for span in result.timeline.fetches
     )
-    link_seconds = fetching + cpu_bytes / work.link_bytes_per_second
+    link_seconds = fetching + cpu_bytes / work.gpu.link_bytes_per_second
     cpu_seconds = cpu_elements / work.cpu_elements_per_second
     delay = max(replayed, link_seconds, cpu_seconds) - replayed
     stall, seconds = result.stall_seconds + delay, result.step_seconds + delay
@@ -285,15 +336,16 @@ def predict(work: Workload, limit: int, cpu_share: float, tuned: bool = False) -
         )
     )
     host_bytes = min(max(away) + 2 * cpu_bytes, max(iteration.existing_bytes))
-    return Step(figures, host_bytes, replayed + delay)
+    copies = HostCopies(trace, result.timeline, iteration.host_uses)
+    return Step(figures, host_bytes, replayed + delay, copies)
 
 
-def tune(work: Workload, limit: int, without_cpu: Step) -> Step:
-    """The step at the CPU share that the optimizer would settle on."""
+def tune(work: Workload, limit: int, without_cpu: Step) -> list[Step]:
+    """The steps at the CPU shares that the optimizer would try in turn. It settles on the last."""
     weights = [work.weights[name] for name in work.trained()]
     if not weights:
-        return without_cpu
-    saved_bytes = sum(work.rule.link_bytes_saved(each.dtype, each.numel()) for each in weights)
+        return [without_cpu]
+    saved_bytes = sum(work.rule.link_bytes_saved(each.dtype, each.elements) for each in weights)
     search, steps = _core.CpuShareSearch(), {0.0: without_cpu}
     while not search.finished:
         if search.share not in steps:
@@ -303,7 +355,7 @@ def tune(work: Workload, limit: int, without_cpu: Step) -> Step:
             step_seconds=step.figures["step_seconds"],
             update_seconds=step.update_seconds,
             stall_seconds=step.figures["stall_seconds"],
-            link_seconds=saved_bytes / work.link_bytes_per_second,
-            busy_cpu_seconds=sum(each.numel() for each in weights) / work.cpu_elements_per_second,
+            link_seconds=saved_bytes / work.gpu.link_bytes_per_second,
+            busy_cpu_seconds=sum(each.elements for each in weights) / work.cpu_elements_per_second,
         )
-    return steps[search.share]
+    return [*steps.values(), steps[search.share]]

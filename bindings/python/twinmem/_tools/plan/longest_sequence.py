@@ -1,0 +1,35 @@
+"""Finds the longest single sequence that fits, from one more dry run."""
+
+from __future__ import annotations
+
+import math
+
+from twinmem import _core
+from twinmem._tools.plan.trial import Trial
+
+#: The answer is a multiple of this, unless it is less.
+_GRAIN = 1024
+
+
+def longest_sequence(trial: Trial) -> int:
+    """Memory grows in a line with the tokens, but for what does not depend on them. So the second
+    run is made near the answer."""
+    subject, tokens, known = trial.subject, trial.each_pass.tokens, trial.needs
+    room, most = trial.limit - _core.first_slack_bytes(trial.limit), subject.most_positions
+    guess = min(math.ceil(tokens * room / known.device_bytes * 1.25), most)
+    if tokens // 2 < guess < 2 * tokens:
+        guess = 2 * tokens if 2 * tokens <= most else max(min(tokens // 2, most), 1)
+    guess = subject.length_within(guess)
+    other = trial.changed(tokens=guess, sequence=guess).needs
+
+    def tokens_within(allowed: int, first: int, second: int) -> float:
+        slope = (second - first) / (guess - tokens) if guess != tokens else 0
+        if slope <= 0:
+            return most if first <= allowed else 0
+        return tokens + (allowed - first) / slope
+
+    longest = min(most, tokens_within(room, known.device_bytes, other.device_bytes))
+    if trial.host_limit is not None:
+        in_all = room + trial.host_limit // trial.options.gpus
+        longest = min(longest, tokens_within(in_all, known.total_bytes, other.total_bytes))
+    return max(int(longest) // _GRAIN * _GRAIN if longest >= _GRAIN else int(longest), 0)
