@@ -70,7 +70,8 @@ target_link_libraries(
 file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS placement/*.cpp tracer/trace*.cpp)
 foreach(source stateful_tensor/size stateful_tensor/tensor_state stateful_tensor/detail/base/log
         tracer/detail/compute_list tracer/detail/files tracer/detail/foresight
-        tracer/detail/known_trace tracer/memory_stats)
+        tracer/detail/judging tracer/detail/known_trace tracer/detail/size_classes
+        tracer/memory_stats)
   list(APPEND plain_sources ${PROJECT_SOURCE_DIR}/${source}.cpp)
 endforeach()
 add_library(twinmem_plain OBJECT ${plain_sources})

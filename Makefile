@@ -6,6 +6,8 @@ LLVM := 22
 python := $(VENV)/bin/python
 files = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# Many tests start an interpreter, which would compile all of PyTorch and transformers each time.
+unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 # All builds of the package share build/release, so nothing is compiled twice.

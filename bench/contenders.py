@@ -90,7 +90,7 @@ def resident(model: nn.Module, _limit_bytes: int | None, _micro_batches: int) ->
     return Contender(step)
 
 
-def _step(
+def train_step(
     model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[torch.Tensor]
 ) -> torch.Tensor:
     loss = _backward(model, batches)
@@ -102,7 +102,7 @@ def _step(
 def no_runtime(model: nn.Module, _limit_bytes: int | None, _micro_batches: int) -> Contender:
     """twinmem's AdamW on its own, with everything on the GPU and no limit."""
     optimizer = twinmem.optim.AdamW(model.parameters(), lr=LR, max_grad_norm=MAX_GRAD_NORM)
-    return Contender(functools.partial(_step, model, optimizer))
+    return Contender(functools.partial(train_step, model, optimizer))
 
 
 def managed(
@@ -122,7 +122,7 @@ def managed(
     def step(batches: list[torch.Tensor]) -> torch.Tensor:
         hooks = torch.autograd.graph.save_on_cpu(pin_memory=True)
         with hooks if save_on_cpu else contextlib.nullcontext():
-            return _step(model, optimizer, batches)
+            return train_step(model, optimizer, batches)
 
     def warming() -> bool:
         # A step's updates run in the next iteration, so a plan is two steady iterations old.

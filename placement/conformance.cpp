@@ -60,7 +60,7 @@ class Rig {
 
   /// Times and rates become known some time after the trace itself.
   void measure() {
-    books.list().amend_trace([](Trace& trace) {
+    books.list().find(books.list().generation())->amend([](Trace& trace) {
       trace.period_seconds.clear();
       for (const TensorUse& use : trace.uses)
         trace.period_seconds.push_back(use.adjusts ? 1e-3 : 0);

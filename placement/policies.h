@@ -152,7 +152,7 @@ class TWINMEM_API Auto final : public PlacementPolicy {
 
  private:
   class Follower;
-  void choose_follower(const std::shared_ptr<const Trace>& trace);
+  void choose_follower(const PlacementContext& context);
 
   /// One for each of the latest traces. The first is in use.
   std::vector<std::unique_ptr<Follower>> followers_;

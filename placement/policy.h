@@ -141,6 +141,9 @@ struct PlacementContext {
 
   Candidates candidates;
   const TensorTable* tensors = nullptr;
+  /// Above zero if the batch at hand is smaller than the largest, and `trace` is scaled down to it.
+  /// Only a policy that follows passes sees that.
+  std::int32_t size_class = 0;
 };
 
 struct EvictionRequest : PlacementContext {

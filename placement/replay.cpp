@@ -111,6 +111,48 @@ ReplayResult mean_of(std::span<ReplayResult> iterations) {
   return result;
 }
 
+/// One iteration, or the mean of the recent ones.
+ReplayResult run_round(VirtualEngine& engine, const Trace& trace) {
+  if (trace.recent.empty()) return engine.run_iteration({});
+  std::vector<ReplayResult> iterations;
+  iterations.reserve(trace.recent.size());
+  for (const auto& taken : trace.recent) iterations.push_back(engine.run_iteration(taken));
+  return mean_of(iterations);
+}
+
+ReplayResult run_until_steady(const std::shared_ptr<const Trace>& trace, const PolicyChoice& policy,
+                              const ReplayOptions& options) {
+  const std::int64_t round_uses =
+      std::ssize(trace->uses) * std::max<std::int64_t>(std::ssize(trace->recent), 1);
+  const std::int64_t most =
+      std::clamp(kPatienceUses / round_uses, kLeastIterations, kMostIterations);
+  VirtualEngine engine(trace, policy, options);
+  std::vector<ReplayResult> iterations;
+  std::vector<VirtualEngine::State> states;
+  for (;;) {
+    if (!iterations.empty()) iterations.back().timeline = {};
+    iterations.push_back(run_round(engine, *trace));
+    const VirtualEngine::State now = engine.state();
+    // Copies that trail into the next iteration can take a while to settle. The bytes do not.
+    const bool last = std::ssize(iterations) == most;
+    const double tolerance = iterations.back().step_seconds * 1e-6;
+    const auto same =
+        std::find_if(states.rbegin(), states.rend(), [&](const VirtualEngine::State& then) {
+          const double drift = std::abs(then.h2d_backlog_seconds - now.h2d_backlog_seconds) +
+                               std::abs(then.d2h_backlog_seconds - now.d2h_backlog_seconds);
+          return then.layout == now.layout && (last || drift <= tolerance);
+        });
+    const bool steady = same != states.rend();
+    if (steady || last) {
+      ReplayResult result =
+          mean_of(std::span(iterations).last(steady ? same - states.rbegin() + 1 : most / 2));
+      result.steady = steady;
+      return result;
+    }
+    states.push_back(now);
+  }
+}
+
 }  // namespace
 
 PlacementLimits replay_limits(const Trace& trace, const ReplayOptions& options) {
@@ -140,6 +182,10 @@ std::int64_t lower_bound_bytes(const Trace& trace, const ReplayOptions& options)
     return lower_bound_bytes(*lowered, options);
   const PlacementLimits limits = replay_limits(trace, options);
   check_fit(trace, gaps, limits);
+  if (!trace.recent.empty()) {
+    const Trace all = detail::unrolled(trace);
+    return all.uses.empty() ? 0 : lower_bound_bytes(all, options) / std::ssize(trace.recent);
+  }
   if (!detail::has_activations(trace)) return least_volume(gaps, limits);
   // Each limit gives a bound. A policy that keeps no results has none to move.
   Trace saved = trace;
@@ -168,33 +214,13 @@ ReplayResult replay(const std::shared_ptr<const Trace>& trace, const PolicyChoic
     check_fit(*trace, gaps, replay_limits(*trace, options));
   }
 
-  const std::int64_t most =
-      std::clamp(kPatienceUses / std::ssize(trace->uses), kLeastIterations, kMostIterations);
-  VirtualEngine engine(trace, policy, options);
-  std::vector<ReplayResult> iterations;
-  std::vector<VirtualEngine::State> states;
-  for (;;) {
-    if (!iterations.empty()) iterations.back().timeline = {};
-    iterations.push_back(engine.run_iteration());
-    const VirtualEngine::State now = engine.state();
-    // Copies that trail into the next iteration can take a while to settle. The bytes do not.
-    const bool last = std::ssize(iterations) == most;
-    const double tolerance = iterations.back().step_seconds * 1e-6;
-    const auto same =
-        std::find_if(states.rbegin(), states.rend(), [&](const VirtualEngine::State& then) {
-          const double drift = std::abs(then.h2d_backlog_seconds - now.h2d_backlog_seconds) +
-                               std::abs(then.d2h_backlog_seconds - now.d2h_backlog_seconds);
-          return then.layout == now.layout && (last || drift <= tolerance);
-        });
-    const bool steady = same != states.rend();
-    if (steady || last) {
-      ReplayResult result =
-          mean_of(std::span(iterations).last(steady ? same - states.rbegin() + 1 : most / 2));
-      result.steady = steady;
-      return result;
-    }
-    states.push_back(now);
+  ReplayResult result = run_until_steady(trace, policy, options);
+  if (options.timeline && !trace->recent.empty()) {
+    auto whole = std::make_shared<Trace>(*trace);
+    whole->recent.clear();
+    result.timeline = run_until_steady(whole, policy, options).timeline;
   }
+  return result;
 }
 
 }  // namespace twinmem

@@ -49,7 +49,8 @@ struct Timeline {
 };
 
 /// A steady iteration, with the names of `IterationStats`. If the layout returns only after several
-/// iterations, these are their mean and their peaks.
+/// iterations, or the trace has recent iterations that differ, these are their mean and their
+/// peaks.
 struct ReplayResult {
   /// False if the layout never repeated, as under a random policy. The figures are then those of
   /// the last iterations.
@@ -65,6 +66,7 @@ struct ReplayResult {
   double stall_seconds = 0;
   /// The traced compute time plus the stalls.
   double step_seconds = 0;
+  /// It has all of the trace's passes, at the traced size.
   Timeline timeline;
 };
 

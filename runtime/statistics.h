@@ -39,6 +39,8 @@ struct IterationStats {
   std::int64_t peak_activation_bytes = 0;
   /// Results that a recomputation was handed, and so did not compute again.
   std::int64_t kept_bytes = 0;
+  /// The share of the updates that the iteration's step gave to the CPU. In the totals, the most.
+  double cpu_share = 0;
 };
 
 }  // namespace twinmem

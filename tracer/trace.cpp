@@ -77,7 +77,34 @@ void check_uses(const Trace& trace) {
   }
 }
 
+void check_passes(const Trace& trace) {
+  std::int64_t earliest = 0;
+  for (std::int64_t i = 0; i < std::ssize(trace.passes); ++i) {
+    const std::int64_t start = trace.passes[i].start;
+    require(start >= earliest && start <= std::ssize(trace.uses), "passes[", i, "] starts at use ",
+            start, ", which is not between ", earliest, " and ", trace.uses.size());
+    earliest = start;
+  }
+  for (const std::vector<TakenPass>& iteration : trace.recent) {
+    require(!iteration.empty(), "a recent iteration has no passes");
+    std::int32_t next = 0;
+    for (const auto [pass, size_class] : iteration) {
+      require(pass >= next && pass < std::ssize(trace.passes), "a recent iteration takes the pass ",
+              pass, ", but the next can be ", next, " to ", std::ssize(trace.passes) - 1);
+      require(size_class >= 0 && size_class < kSizeClassCount, "a size class is 0 to ",
+              kSizeClassCount - 1, ", not ", size_class);
+      next = pass + 1;
+    }
+  }
+}
+
 }  // namespace
+
+std::string_view to_string(PassKind kind) {
+  constexpr std::array<std::string_view, kPassKindCount> kNames = {
+      "outside", "inference", "training", "after_backward", "step"};
+  return kNames.at(static_cast<std::size_t>(kind));
+}
 
 std::string_view to_string(Access access) {
   constexpr std::array<std::string_view, kAccessCount> kNames = {"read", "write", "create"};
@@ -87,6 +114,7 @@ std::string_view to_string(Access access) {
 void check_trace(const Trace& trace) {
   check_tensors(trace);
   check_uses(trace);
+  check_passes(trace);
   check_bytes(trace.fixed_bytes, "fixed_bytes");
   for (const double rate : {trace.h2d_bytes_per_second, trace.d2h_bytes_per_second}) {
     require(rate == 0 || (rate >= kLeastRate && rate <= kMostRate),

@@ -57,6 +57,44 @@ struct TracedTensor {
   bool operator==(const TracedTensor&) const = default;
 };
 
+enum class PassKind : std::uint8_t {
+  /// Uses that come before an iteration's first forward, as those of a save do.
+  Outside,
+  /// A forward without gradients.
+  Inference,
+  /// A forward with gradients, and its backward.
+  Training,
+  /// Uses between a backward and the next forward or step, as those of clipping are.
+  AfterBackward,
+  Step
+};
+inline constexpr std::size_t kPassKindCount = 5;
+
+/// "after_backward".
+TWINMEM_API std::string_view to_string(PassKind kind);
+
+/// A part of an iteration that other iterations may have more or fewer of.
+struct TracedPass {
+  PassKind kind = PassKind::Outside;
+  /// The module whose forward opened it. It is empty for the model itself.
+  std::string module;
+  /// The index of its first use.
+  std::int64_t start = 0;
+
+  bool operator==(const TracedPass&) const = default;
+};
+
+/// One of a trace's passes, as an iteration ran it.
+struct TakenPass {
+  /// An index into the trace's passes.
+  std::int32_t pass = 0;
+  /// Zero for a batch as large as the traced one. It rises as the batch takes less memory.
+  std::int32_t size_class = 0;
+
+  bool operator==(const TakenPass&) const = default;
+};
+inline constexpr std::int32_t kSizeClassCount = 5;
+
 /// The limits that a trace was recorded under. Each is `kNever` if there was none.
 struct TracedLimits {
   /// The device's whole memory, of which a limit may be a fraction.
@@ -90,6 +128,11 @@ struct Trace {
   TracedLimits limits;
   /// Backward ran parts of the forward again, as activation checkpointing makes it do.
   bool recomputes = false;
+  /// Empty unless the policy follows passes.
+  std::vector<TracedPass> passes;
+  /// For replay: the passes that each of the latest iterations took. It is empty if the loop
+  /// repeats the whole trace.
+  std::vector<std::vector<TakenPass>> recent;
 
   bool operator==(const Trace&) const = default;
 };

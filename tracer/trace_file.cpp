@@ -116,6 +116,8 @@ class Reader {
     section_ = name == "uses"      ? Section::Uses
                : name == "periods" ? Section::Periods
                : name == "frees"   ? Section::Frees
+               : name == "passes"  ? Section::Passes
+               : name == "recent"  ? Section::Recent
                : name == "tensors" ? Section::Tensors
                : name == "limits"  ? Section::Limits
                                    : Section::Other;
@@ -135,7 +137,16 @@ class Reader {
 
  private:
   using Type = Value::Type;
-  enum class Section : std::uint8_t { Other, Limits, Tensors, Uses, Periods, Frees };
+  enum class Section : std::uint8_t {
+    Other,
+    Limits,
+    Tensors,
+    Uses,
+    Periods,
+    Frees,
+    Passes,
+    Recent
+  };
   struct Period {
     std::int64_t uses = 0;
     std::int64_t non_model_bytes = 0;
@@ -248,6 +259,7 @@ class Reader {
     if (section_ == Section::Uses) trace_.uses.emplace_back();
     if (section_ == Section::Periods) periods_.emplace_back();
     if (section_ == Section::Frees) trace_.frees.emplace_back();
+    if (section_ == Section::Passes) trace_.passes.emplace_back();
   }
 
   void take_field(const Value& value) {
@@ -283,9 +295,43 @@ class Reader {
       if (column == 0) period.uses = whole(value, "its count of uses");
       if (column == 1) period.non_model_bytes = whole(value, "its non-model bytes");
       if (column == 2 && value.type != Type::Null) period.seconds = number(value, "its seconds");
+    } else if (section_ == Section::Passes) {
+      take_pass_cell(column, value);
+    } else if (section_ == Section::Recent) {
+      take_recent_cell(column, value);
     } else {
       if (column == 0) trace_.frees.back().id = id(value);
       if (column == 1) trace_.frees.back().index = whole(value, "its place");
+    }
+  }
+
+  void take_pass_cell(std::int64_t column, const Value& value) {
+    TracedPass& pass = trace_.passes.back();
+    if (column == 0) {
+      pass.kind = choice<PassKind, kPassKindCount>(
+          value, "a kind of outside, inference, training, after_backward or step");
+    } else if (column == 1) {
+      if (value.type != Type::Text) refuse("needs a text for its module");
+      pass.module = value.words;
+    } else {
+      pass.start = whole(value, "its start");
+    }
+  }
+
+  void take_recent_cell(std::int64_t column, const Value& value) {
+    const std::int64_t number = whole(value, "each entry");
+    auto& recent = trace_.recent;
+    if (!std::in_range<std::int32_t>(number)) {
+      refuse("has the entry ", number, ", which is too large");
+    } else if (column == 0) {
+      if (number == std::ssize(recent)) recent.emplace_back();
+      if (recent.empty() || number != std::ssize(recent) - 1) {
+        return refuse("is of the iteration ", number, ", but iterations count up from 0");
+      }
+      recent.back().emplace_back();
+    } else {
+      TakenPass& taken = recent.back().back();
+      (column == 1 ? taken.pass : taken.size_class) = static_cast<std::int32_t>(number);
     }
   }
 
@@ -390,6 +436,22 @@ std::string trace_to_json(const Trace& trace) {
   ListWriter frees(json, "frees");
   for (const TensorFree& freed : trace.frees) frees.row("[", freed.id, ",", freed.index, "]");
   frees.close();
+  if (!trace.passes.empty()) {
+    ListWriter passes(json, "passes");
+    for (const TracedPass& pass : trace.passes) {
+      passes.row("[\"", to_string(pass.kind), "\",", dump(pass.module), ",", pass.start, "]");
+    }
+    passes.close();
+  }
+  if (!trace.recent.empty()) {
+    ListWriter recent(json, "recent");
+    for (std::size_t i = 0; i < trace.recent.size(); ++i) {
+      for (const auto [pass, size_class] : trace.recent[i]) {
+        recent.row("[", i, ",", pass, ",", size_class, "]");
+      }
+    }
+    recent.close();
+  }
   json += "\n}\n";
   return json;
 }

@@ -22,7 +22,8 @@ file(CONFIGURE OUTPUT _built_for.txt CONTENT "${TWINMEM_TORCH_VERSION} ${cuda_ve
 
 install(TARGETS _core DESTINATION twinmem COMPONENT python)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_built_for.txt DESTINATION twinmem COMPONENT python)
-install(DIRECTORY twinmem DESTINATION . COMPONENT python PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY twinmem DESTINATION . COMPONENT python FILES_MATCHING PATTERN "*.py*"
+        PATTERN py.typed PATTERN __pycache__ EXCLUDE)
 install(FILES ${PROJECT_SOURCE_DIR}/placement/plugin.h DESTINATION twinmem/include/twinmem/placement
         COMPONENT python)
 install(TARGETS twinmem LIBRARY DESTINATION twinmem/lib COMPONENT python)

@@ -44,6 +44,7 @@ void bind_tensors(py::module_& module);
 void bind_tracer(py::module_& module);
 void bind_placement(py::module_& module);
 void bind_runtime(py::module_& module);
+void bind_units(py::module_& module);
 void bind_traces(py::module_& module);
 void bind_optim(py::module_& module);
 void bind_checkpoints(py::module_& module);

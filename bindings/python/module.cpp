@@ -56,6 +56,7 @@ PYBIND11_MODULE(_core, module) {
   bind_tracer(module);
   bind_placement(module);
   bind_runtime(module);
+  bind_units(module);
   bind_traces(module);
   bind_optim(module);
   bind_checkpoints(module);

@@ -10,7 +10,7 @@
 namespace twinmem::python {
 namespace {
 
-using detail::CpuShareSearch;
+using detail::CpuShareBalance;
 using detail::DeferredUpdates;
 using detail::StatePart;
 using detail::UpdateRule;
@@ -135,18 +135,17 @@ void bind_deferred_updates(py::module_& module) {
 
 /// The rules that `plan` and `doctor` share with the optimizer.
 void bind_cpu_share(py::module_& module) {
-  py::class_<CpuShareSearch>(module, "CpuShareSearch")
+  py::class_<CpuShareBalance>(module, "CpuShareBalance")
       .def(py::init<>())
-      .def_property_readonly("share", &CpuShareSearch::share)
-      .def_property_readonly("finished", &CpuShareSearch::finished)
+      .def_property_readonly("share", &CpuShareBalance::share)
+      .def_property_readonly("settled", &CpuShareBalance::settled)
       .def(
           "record",
-          [](CpuShareSearch& search, double step, double updates, double stall, double link,
-             double busy_cpu) {
-            search.record({step, updates, stall, link, busy_cpu * CpuShareSearch::kBusyCpuRate});
-          },
-          "step_seconds"_a, "update_seconds"_a, "stall_seconds"_a, "link_seconds"_a,
-          "busy_cpu_seconds"_a);
+          [](CpuShareBalance& balance, double step, double updates, double stall, double busy_link,
+             double link,
+             double cpu) { balance.record({step, updates, stall, busy_link, link, cpu}); },
+          "step_seconds"_a, "update_seconds"_a, "stall_seconds"_a, "busy_link_seconds"_a,
+          "link_seconds"_a, "cpu_seconds"_a);
   module.def("choose_for_cpu",
              [](const std::vector<std::int64_t>& elements, double cpu_share, bool tuned) {
                return detail::choose_for_cpu(elements, cpu_share, tuned);

@@ -35,6 +35,7 @@ void bind_statistics(py::module_& module) {
       .def_readonly("peak_host_bytes", &IterationStats::peak_host_bytes)
       .def_readonly("peak_activation_bytes", &IterationStats::peak_activation_bytes)
       .def_readonly("kept_bytes", &IterationStats::kept_bytes)
+      .def_readonly("cpu_share", &IterationStats::cpu_share)
       .def_property_readonly("stall_seconds",
                              [](const IterationStats& stats) {
                                const ReleasedGil released;
@@ -124,8 +125,6 @@ void bind_runtime(py::module_& module) {
   module.def("check_member_name", &detail::RuntimeCore::check_member_name);
   module.def("assign_data", &detail::assign_unseen);
 
-  const py::class_<detail::Units::Call, std::shared_ptr<detail::Units::Call>> call(module,
-                                                                                   "UnitCall");
   py::class_<Runtime, Manager, std::shared_ptr<Runtime>>(module, "Runtime",
                                                          policy_is_collectable<Runtime>())
       .def(py::init([](const Named& weights, const Named& buffers, py::handle device,
@@ -218,15 +217,6 @@ void bind_runtime(py::module_& module) {
       .def("take_state", [](Runtime& runtime, const at::Tensor& weight, const std::string& key,
                             const at::Tensor& state,
                             bool is_new) { runtime.core().take_state(weight, key, state, is_new); })
-      .def(
-          "enter_unit",
-          [](Runtime& runtime, std::vector<at::Tensor> tensors, std::string name) {
-            return runtime.core().enter_unit(std::move(tensors), std::move(name));
-          },
-          WithoutGil())
-      .def("leave_unit",
-           [](Runtime& runtime, detail::Units::Call& call, const std::vector<at::Tensor>& outputs,
-              bool pin_backward) { runtime.core().leave_unit(call, outputs, pin_backward); })
       .def("begin_step",
            [](Runtime& runtime, bool adopt) { return Token{runtime.core().begin_step(adopt)}; })
       .def_property_readonly("batch_bytes",

@@ -31,6 +31,13 @@ void bind_trace(py::module_& module) {
   py::class_<TensorFree>(module, "TensorFree")
       .def_readonly("id", &TensorFree::id)
       .def_readonly("index", &TensorFree::index);
+  py::class_<TracedPass>(module, "TracedPass")
+      .def_property_readonly("kind", [](const TracedPass& pass) { return to_string(pass.kind); })
+      .def_readonly("module", &TracedPass::module)
+      .def_readonly("start", &TracedPass::start);
+  py::class_<TakenPass>(module, "TakenPass")
+      .def_readonly("index", &TakenPass::pass)
+      .def_readonly("size_class", &TakenPass::size_class);
 
   const auto limit = [](auto member) {
     return [member](const Trace& trace) { return or_none(trace.limits.*member); };
@@ -42,6 +49,8 @@ void bind_trace(py::module_& module) {
       .def_readonly("tensors", &Trace::tensors)
       .def_readonly("uses", &Trace::uses)
       .def_readonly("frees", &Trace::frees)
+      .def_readonly("passes", &Trace::passes)
+      .def_readonly("recent", &Trace::recent)
       .def_readonly("non_model_bytes", &Trace::non_model_bytes)
       .def_readonly("period_seconds", &Trace::period_seconds)
       .def_property_readonly("timed",
@@ -179,6 +188,7 @@ py::dict flatten(const IterationStats& stats, const std::string& prefix) {
   put("peak_host_bytes", stats.peak_host_bytes);
   put("peak_activation_bytes", stats.peak_activation_bytes);
   put("kept_bytes", stats.kept_bytes);
+  put("cpu_share", stats.cpu_share);
   for (std::size_t kind = 0; kind < kTensorKindCount; ++kind) {
     const std::string_view name = to_string(static_cast<TensorKind>(kind));
     put(detail::text("h2d_bytes_by_kind/", name), stats.h2d_bytes_by_kind.at(kind));

@@ -95,7 +95,8 @@ auto Planner::ask(const char* method, Call call) {
 
 void Planner::describe(const Conditions& conditions) {
   const ComputeList& list = residency_.foresight().guide();
-  if (request_.trace != list.trace()) request_.trace = list.trace();
+  if (request_.trace != list.sized_trace()) request_.trace = list.sized_trace();
+  request_.size_class = list.size_class();
   request_.warmup = !request_.trace;
   request_.on_trace = list.on_trace();
   request_.compute_index = list.index();

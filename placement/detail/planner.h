@@ -9,6 +9,10 @@
 
 namespace twinmem::detail {
 
+[[nodiscard]] inline RoomLimits room_limits(const PlacementLimits& limits) {
+  return {limits.capacity_bytes - limits.slack_bytes, limits.model_data_bytes};
+}
+
 /// What the device looks like at one adjustment.
 struct Conditions {
   PlacementLimits limits;

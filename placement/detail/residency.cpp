@@ -145,29 +145,20 @@ void Residency::describe_tensors(Trace& trace) const {
 
 /// As the other memory of each period is, an activation is planned at the largest size seen.
 void Residency::raise_activations(ComputeList& list) const {
-  std::vector<TensorId> grown;
-  const std::vector<TracedTensor>& traced = list.trace()->tensors;
-  for (TensorId id = 0; id < std::ssize(traced); ++id) {
-    const Label& label = labels_[id];
-    if (label.sized_in_iteration == iteration_ && label.traced_bytes > traced[id].bytes) {
-      grown.push_back(id);
-    }
-  }
-  if (grown.empty()) return;
-  list.amend_trace([&](Trace& trace) {
-    for (const TensorId id : grown) trace.tensors[id].bytes = labels_[id].traced_bytes;
+  list.raise_activations([&](TensorId id) {
+    return labels_[id].sized_in_iteration == iteration_ ? labels_[id].traced_bytes : 0;
   });
 }
 
 Outcome Residency::end_pass() {
   const Outcome outcome = foresight_.end_pass([&](Trace& trace) { describe_tensors(trace); });
-  if (is_steady(outcome)) raise_activations(foresight_.pass());
+  if (confirms_trace(outcome)) raise_activations(foresight_.pass());
   return outcome;
 }
 
 Outcome Residency::end_iteration() {
   const Outcome outcome = foresight_.end_iteration([&](Trace& trace) { describe_tensors(trace); });
-  if (is_steady(outcome)) raise_activations(list());
+  if (confirms_trace(outcome)) raise_activations(list());
   ++iteration_;
   recomputes_ = false;
   iteration_start_ = use_count_;
@@ -199,36 +190,53 @@ Residency::Key Residency::key(Order order, TensorId id) const {
   return {tied ? -kNever : -next, id};
 }
 
-void Residency::drop_outdated_rankings() const {
-  if (std::exchange(ranked_at_jump_, foresight_.jumps()) == foresight_.jumps()) return;
+void Residency::rank(Order order, TensorId id, bool evictable) const {
+  Ranking& ranking = rankings_.at(static_cast<std::size_t>(order));
+  if (!ranking.kept) return;
+  if (id >= std::ssize(ranking.ranks)) ranking.ranks.resize(entries_.size());
+  std::optional<std::int64_t>& rank = ranking.ranks[id];
+  if (rank) ranking.keys.erase({*rank, id});
+  rank.reset();
+  if (evictable) rank = ranking.keys.insert(key(order, id)).first->first;
+}
+
+void Residency::follow_guide() const {
+  const ComputeList& guide = foresight_.guide();
+  const auto [from, to] = std::minmax({std::exchange(ranked_index_, guide.index()), guide.index()});
+  const bool same_trace = ranked_guide_ == &guide && ranked_generation_ == guide.generation();
+  ranked_guide_ = &guide;
+  ranked_generation_ = guide.generation();
+  if (same_trace && (from == to || !guide.trace())) return;
   for (const Order order : {Order::FurthestNextUse, Order::FurthestInIteration}) {
-    rankings_.at(static_cast<std::size_t>(order)) = {};
+    Ranking& ranking = rankings_.at(static_cast<std::size_t>(order));
+    if (!ranking.kept) continue;
+    if (!same_trace || to - from > id_count()) {
+      ranking = {};
+      continue;
+    }
+    // Only the tensors whose uses were passed have another next use.
+    for (std::int64_t index = from + 1; index <= to; ++index) {
+      const TensorId id = guide.trace()->uses[index].id;
+      if (id < std::ssize(ranking.ranks) && ranking.ranks[id]) rank(order, id, true);
+    }
   }
 }
 
 void Residency::rank(TensorId id, bool evictable) {
-  drop_outdated_rankings();
+  follow_guide();
   for (std::size_t order = 0; order < rankings_.size(); ++order) {
-    Ranking& ranking = rankings_[order];
-    if (!ranking.kept) continue;
-    const Key ranked = key(static_cast<Order>(order), id);
-    if (evictable) {
-      ranking.keys.insert(ranked);
-    } else {
-      ranking.keys.erase(ranked);
-    }
+    rank(static_cast<Order>(order), id, evictable);
   }
 }
 
 std::optional<TensorId> Residency::candidate_after(Order order,
                                                    std::optional<TensorId> previous) const {
-  drop_outdated_rankings();
+  follow_guide();
   Ranking& ranking = rankings_.at(static_cast<std::size_t>(order));
-  if (!ranking.kept) {
+  if (!std::exchange(ranking.kept, true)) {
     for (TensorId id = 0; id < id_count(); ++id) {
-      if (entries_[id].evictable()) ranking.keys.insert(key(order, id));
+      if (entries_[id].evictable()) rank(order, id, true);
     }
-    ranking.kept = true;
   }
   const auto next =
       previous ? ranking.keys.upper_bound(key(order, tensor(*previous).id)) : ranking.keys.begin();

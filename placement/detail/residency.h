@@ -138,6 +138,8 @@ class Residency final : public TensorTable {
   /// The evictable tensors in one order. It is built when first asked for, then kept up.
   struct Ranking {
     absl::btree_set<Key> keys;
+    /// For each id, the first half of its key if it has one.
+    std::vector<std::optional<std::int64_t>> ranks;
     bool kept = false;
   };
 
@@ -152,7 +154,9 @@ class Residency final : public TensorTable {
   void raise_activations(ComputeList& list) const;
   void count(const Entry& entry, std::int64_t sign);
   void rank(TensorId id, bool evictable);
-  void drop_outdated_rankings() const;
+  void rank(Order order, TensorId id, bool evictable) const;
+  /// Brings the rankings by next use up to date with the guide's place.
+  void follow_guide() const;
   [[nodiscard]] Key key(Order order, TensorId id) const;
 
   Foresight foresight_;
@@ -161,7 +165,10 @@ class Residency final : public TensorTable {
   std::multimap<std::pair<std::string, TensorKind>, TensorId> set_aside_;
   std::vector<TensorId> demand_;
   mutable std::array<Ranking, 4> rankings_;
-  mutable std::int64_t ranked_at_jump_ = 0;
+  /// The place that they are for.
+  mutable const ComputeList* ranked_guide_ = nullptr;
+  mutable std::int64_t ranked_generation_ = 0;
+  mutable std::int64_t ranked_index_ = 0;
   std::int64_t use_count_ = 0;
   std::int64_t iteration_start_ = 0;
   std::int64_t iteration_ = 0;

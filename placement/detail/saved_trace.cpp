@@ -44,6 +44,7 @@ void follow_saved_trace(Residency& residency, const Trace& saved, const std::str
   }
   auto trace = std::make_shared<Trace>(saved);
   trace->fixed_bytes = residency.fixed_bytes();
+  trace->recent.clear();
   trace->tensors.clear();
   for (TensorId id = 0; id < residency.id_count(); ++id) {
     const auto& entry = residency.entry(id);

@@ -1,5 +1,6 @@
+// The part of ComputeList that records an iteration and follows it through the trace.
 #include <algorithm>
-#include <numeric>
+#include <cstdlib>
 #include <utility>
 
 #include <twinmem/tracer/detail/compute_list.h>
@@ -9,27 +10,19 @@ namespace {
 
 /// How many of a tensor's uses are tried when looking for the place in the trace.
 constexpr std::int64_t kMostTries = 64;
-constexpr std::size_t kMostFormerTraces = 3;
-/// So many iterations in a row that leave out the same passes become the trace. The count doubles
-/// each time, so a loop whose number of passes is random soon stays with its longest trace.
-constexpr std::int64_t kFirstShortStreak = 4;
-constexpr std::int64_t kMostDoublings = 4;
-/// After so many that leave out any passes, the next that is as long as all of them does.
-constexpr std::int64_t kLongShortRun = 32;
-/// What follows a pass, such as clipping, can belong to another pass in the trace. Finding it there
-/// takes up to two uses.
-constexpr std::int64_t kSurprisesOfPass = 2;
-
-bool same_keys(const std::vector<PassMark>& a, const std::vector<PassMark>& b) {
-  return std::ranges::equal(a, b, {}, &PassMark::key, &PassMark::key);
-}
+/// One use alone moves the index over at most this part of the trace.
+constexpr std::int64_t kSkipsInTrace = 16;
+/// A jump costs time for each tensor that it passes. An iteration may pass so many for each tensor
+/// and for each of its uses, and some more. That keeps its time linear, however lost it is.
+constexpr std::int64_t kJumpAllowance = 4;
+constexpr std::int64_t kFreeJumpDistance = 1 << 16;
 
 }  // namespace
 
 bool ComputeList::has_room(std::size_t count) {
   if (!now_.overflowed && std::cmp_greater_equal(count, most_uses_)) {
     first_handle_ += std::ssize(now_.trace.uses);
-    now_ = {.next_pass = now_.next_pass, .overflowed = true};
+    now_ = {.taken = std::move(now_.taken), .next_pass = now_.next_pass, .overflowed = true};
   }
   return !now_.overflowed;
 }
@@ -37,39 +30,50 @@ bool ComputeList::has_room(std::size_t count) {
 bool ComputeList::take_up_former_trace() {
   if (now_.overflowed) return false;
   const auto found = std::ranges::find_if(
-      former_, [&](const KnownTrace& other) { return other.starts_with(now_.passes); });
+      former_, [&](const KnownTrace& other) { return other.starts_with(now_.trace.passes); });
   if (found == former_.end()) return false;
   std::swap(known_, *found);
   std::rotate(former_.begin(), found, found + 1);
   std::ranges::fill(now_.places, -1);
-  now_.surprises = 0;
+  now_.taken.clear();
+  for (std::int32_t pass = 0; pass + 1 < std::ssize(now_.trace.passes); ++pass) {
+    now_.taken.push_back({pass});
+  }
+  now_.surprises = now_.lost_uses = 0;
   now_.unforeseen_pass = false;
-  ++jumps_;
+  period_place_ = -1;
   return true;
 }
 
-bool ComputeList::begin_pass(PassKey key) {
-  if (has_room(now_.passes.size())) now_.passes.push_back({key, std::ssize(now_.trace.uses)});
-  // A trace without marks is followed by its uses alone, until the iteration has outgrown it.
-  if (known_.passes.empty()) {
+bool ComputeList::begin_pass(PassKind kind, std::string_view module, const RoomLimits& limits) {
+  auto& passes = now_.trace.passes;
+  const TracedPass begun{kind, std::string(module), std::ssize(now_.trace.uses)};
+  if (has_room(passes.size())) passes.push_back(begun);
+  probe_ = kNever;
+  // A trace without passes is followed by its uses alone, until the iteration has outgrown it.
+  if (known_.passes().empty()) {
     return trace() && !now_.overflowed && now_.trace.uses.size() < trace()->uses.size();
   }
-  std::optional<std::size_t> pass = known_.find_pass(key, now_.next_pass);
+  std::optional<std::size_t> pass = known_.find_pass(begun, now_.next_pass);
   // Changing plans in the middle of an iteration costs more than skipping a part of this one.
-  const bool better_start = now_.passes.size() == 1 && pass != 0;
-  if ((!pass || better_start) && take_up_former_trace()) pass = now_.passes.size() - 1;
+  const bool better_start = passes.size() == 1 && pass != 0;
+  if ((!pass || better_start) && take_up_former_trace()) pass = passes.size() - 1;
   if (!pass) {
     now_.unforeseen_pass = true;
     return false;
   }
+  if (now_.taken.empty() && known_.sizes.outdated(*trace(), limits)) {
+    known_.sizes = {*trace(), limits};
+  }
+  probe_ = known_.sizes.probe_of(*pass);
+  now_.taken.push_back({static_cast<std::int32_t>(*pass), size_class()});
   now_.next_pass = *pass + 1;
-  const std::int64_t before = known_.passes[*pass].start - 1;
-  if (std::exchange(index_, before) != before) ++jumps_;
+  index_ = known_.passes()[*pass].start - 1;
   return true;
 }
 
 std::int64_t ComputeList::begin_use(TensorId id, Access access) {
-  follow(id);
+  follow(id, access);
   previous_id_ = id;
   auto& uses = now_.trace.uses;
   if (!has_room(uses.size())) return kUnrecorded;
@@ -79,30 +83,46 @@ std::int64_t ComputeList::begin_use(TensorId id, Access access) {
   return first_handle_ + std::ssize(uses) - 1;
 }
 
-void ComputeList::follow(TensorId id) {
+std::optional<std::int64_t> ComputeList::find_place(TensorId id, Access access) const {
+  const auto& uses = trace()->uses;
+  const std::int64_t count = std::ssize(uses);
+  const auto indices = known_.indices_of(id);
+  const auto ahead = std::ranges::upper_bound(indices, index_) - indices.begin();
+  for (std::int64_t i = 0; i < std::min<std::int64_t>(std::ssize(indices), kMostTries); ++i) {
+    const std::int64_t index = indices[(ahead + i) % indices.size()];
+    if (uses[(index + count - 1) % count].id == previous_id_ &&
+        (uses[index].access == Access::Create) == (access == Access::Create)) {
+      return index;
+    }
+  }
+  // A model that chooses its path has skipped what lies between here and the tensor's next use.
+  const bool skips = new_paths_ > 0 && ahead < std::ssize(indices) &&
+                     (indices[ahead] - index_) * kSkipsInTrace <= count;
+  return skips ? std::optional(indices[ahead]) : std::nullopt;
+}
+
+void ComputeList::follow(TensorId id, Access access) {
   if (!trace()) {
     ++index_;
     return;
   }
   const auto& uses = trace()->uses;
-  const std::int64_t count = std::ssize(uses);
+  now_.jump_debt -= kJumpAllowance;
   lost_ = false;
-  if (index_ + 1 < count && uses[index_ + 1].id == id) {
+  if (index_ + 1 < std::ssize(uses) && uses[index_ + 1].id == id) {
     ++index_;
     return;
   }
   ++now_.surprises;
-  const auto indices = known_.indices_of(id);
-  const auto ahead = std::upper_bound(indices.begin(), indices.end(), index_) - indices.begin();
-  for (std::int64_t i = 0; i < std::min<std::int64_t>(std::ssize(indices), kMostTries); ++i) {
-    const std::int64_t index = indices[(ahead + i) % indices.size()];
-    if (uses[(index + count - 1) % count].id == previous_id_) {
-      index_ = index;
-      ++jumps_;
-      return;
-    }
+  const std::optional<std::int64_t> place = find_place(id, access);
+  const std::int64_t tensor_count = std::ssize(trace()->tensors);
+  lost_ = !place || now_.jump_debt > kFreeJumpDistance + kJumpAllowance * tensor_count;
+  if (!place || lost_) {
+    ++now_.lost_uses;
+    return;
   }
-  lost_ = true;
+  now_.jump_debt += std::min(std::abs(*place - index_), tensor_count);
+  index_ = *place;
 }
 
 void ComputeList::mark_written(std::int64_t handle) {
@@ -122,7 +142,18 @@ void ComputeList::record_free(TensorId id) {
   now_.trace.frees.push_back({.id = id, .index = std::ssize(now_.trace.uses)});
 }
 
+void ComputeList::end_period() {
+  const std::int64_t place = std::exchange(period_place_, on_trace() ? index_ : -1);
+  if (place == period_place_) return;
+  const std::int64_t peak_bytes = std::exchange(period_peak_bytes_, 0);
+  if (place < probe_ || place >= uses_of_pass(*trace(), now_.next_pass - 1).second) return;
+  probe_ = kNever;
+  size_class_ = known_.sizes.classify(*trace(), place, peak_bytes);
+  if (!now_.taken.empty()) now_.taken.back().size_class = size_class_;
+}
+
 bool ComputeList::record_adjustment() {
+  end_period();
   if (now_.group_start == std::ssize(now_.trace.uses)) return false;
   now_.trace.uses.back().adjusts = true;
   ++now_.period_count;
@@ -131,6 +162,7 @@ bool ComputeList::record_adjustment() {
 }
 
 void ComputeList::record_non_model(std::int64_t bytes) {
+  period_peak_bytes_ = std::max(period_peak_bytes_, bytes);
   std::int64_t& peak = now_.group_start == 0 ? now_.leading_non_model_bytes
                                              : now_.trace.non_model_bytes[now_.group_start - 1];
   peak = std::max(peak, bytes);
@@ -148,124 +180,23 @@ void ComputeList::finish_recording() {
   }
 }
 
-void ComputeList::raise_curve() {
-  const std::vector<TensorUse>& uses = trace()->uses;
-  std::vector<std::int64_t> curve = trace()->non_model_bytes;
-  for (std::size_t i = 0; i < now_.places.size(); ++i) {
-    const std::int32_t place = now_.places[i];
-    if (place < 0 || !uses[place].adjusts) continue;
-    curve[place] = std::max(curve[place], now_.trace.non_model_bytes[i]);
-  }
-  if (curve == trace()->non_model_bytes) return;
-  for (std::int64_t i = std::ssize(uses) - 2; i >= 0; --i) {
-    if (!uses[i].adjusts) curve[i] = curve[i + 1];
-  }
-  amend_trace([&](Trace& amended) { amended.non_model_bytes = std::move(curve); });
-}
-
-bool ComputeList::covered() const {
-  return !now_.unforeseen_pass && !now_.passes.empty() &&
-         now_.passes.size() < known_.passes.size() &&
-         now_.surprises <= kSurprisesOfPass * std::ssize(now_.passes);
-}
-
-bool ComputeList::stays_short() {
-  ShortRun& run = short_run_;
-  run.streak = same_keys(now_.passes, run.passes) ? run.streak + 1 : 1;
-  run.passes = now_.passes;
-  run.most_passes = std::max(run.most_passes, run.passes.size());
-  if (++run.iterations >= kLongShortRun && run.passes.size() == run.most_passes) return true;
-  if (run.streak < kFirstShortStreak << std::min(shortenings_, kMostDoublings)) return false;
-  ++shortenings_;
-  return true;
-}
-
-KnownTrace ComputeList::learn(const Describe& describe) {
-  auto traced = std::make_shared<Trace>(now_.trace);
-  describe(*traced);
-  std::erase_if(former_,
-                [&](const KnownTrace& other) { return same_keys(other.passes, now_.passes); });
-  return {std::move(traced), now_.passes, ++generations_};
-}
-
-void ComputeList::remember(KnownTrace other) {
-  former_.push_front(std::move(other));
-  if (former_.size() > kMostFormerTraces) former_.pop_back();
-}
-
-Outcome ComputeList::judge(const Describe& describe) {
-  const bool valid = !std::exchange(departed_, false) && trace();
-  const bool was_saved = std::exchange(saved_trace_, false);
-  const bool was_proven = std::exchange(known_.proven, false);
-  if (valid && now_.trace.uses == trace()->uses && now_.trace.frees == trace()->frees) {
-    known_.passes = now_.passes;
-    known_.proven = true;
-    std::iota(now_.places.begin(), now_.places.end(), 0);
-    return Outcome::Kept;
-  }
-  if (was_saved) return Outcome::PassedOver;
-  if (!valid) former_.clear();
-  const bool is_covered = valid && covered();
-  if (is_covered && !stays_short()) {
-    known_.proven = true;
-    return Outcome::Covered;
-  }
-  const bool other_passes =
-      valid && !known_.passes.empty() && !same_keys(now_.passes, known_.passes);
-  KnownTrace learned = learn(describe);
-  if (other_passes && was_proven && !is_covered) {
-    remember(std::move(learned));
-    return Outcome::PassedOver;
-  }
-  std::swap(known_, learned);
-  if (other_passes) remember(std::move(learned));
-  return Outcome::Replaced;
-}
-
-void ComputeList::match_periods(Outcome outcome) {
-  traced_periods_.clear();
-  if (outcome == Outcome::PassedOver || timed()) return;
-  std::vector<std::int32_t> period_of;
-  std::int32_t periods = 0;
-  for (const TensorUse& use : trace()->uses) period_of.push_back(use.adjusts ? periods++ : -1);
-  for (std::size_t i = 0; i < now_.places.size(); ++i) {
-    if (!now_.trace.uses[i].adjusts) continue;
-    const std::int64_t place =
-        outcome == Outcome::Covered ? now_.places[i] : static_cast<std::int64_t>(i);
-    traced_periods_.push_back(place < 0 ? -1 : period_of[place]);
-  }
-}
-
 void ComputeList::start_recording() {
   first_handle_ += std::ssize(now_.trace.uses);
   now_ = {};
   index_ = -1;
+  period_place_ = -1;
+  probe_ = kNever;
   lost_ = false;
-  ++jumps_;
-}
-
-Outcome ComputeList::end_iteration(const Describe& describe) {
-  Outcome outcome = Outcome::PassedOver;
-  if (!now_.trace.uses.empty()) {
-    finish_recording();
-    outcome = judge(describe);
-    if (is_steady(outcome)) raise_curve();
-    if (outcome != Outcome::Covered) short_run_ = {};
-  }
-  match_periods(outcome);
-  const auto& curve = now_.trace.non_model_bytes;
-  work_ = std::accumulate(curve.begin(), curve.end(), 0.0);
-  start_recording();
-  return outcome;
 }
 
 void ComputeList::set_trace(std::shared_ptr<const Trace> trace) {
-  known_ = {std::move(trace), {}, ++generations_};
+  known_ = {std::move(trace), ++generations_};
   former_.clear();
   now_.trace.frees.clear();
   std::ranges::fill(now_.places, -1);
+  now_.taken.clear();
+  probe_ = kNever;
   departed_ = false;
-  ++jumps_;
 }
 
 void ComputeList::follow_saved_trace(std::shared_ptr<const Trace> trace) {

@@ -4,7 +4,11 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string_view>
 #include <vector>
+
+#include <absl/functional/function_ref.h>
 
 #include <twinmem/tracer/detail/known_trace.h>
 
@@ -16,6 +20,9 @@ enum class Outcome : std::uint8_t {
   Kept,
   /// It left some of the trace's passes out, and kept to the others.
   Covered,
+  /// It had the trace's passes and most of its uses, and the model seems to choose the others anew
+  /// each time. The trace stays.
+  Strayed,
   /// It is the trace now.
   Replaced,
   /// It says nothing about the trace, which stays.
@@ -24,6 +31,11 @@ enum class Outcome : std::uint8_t {
 
 [[nodiscard]] inline bool is_steady(Outcome outcome) {
   return outcome == Outcome::Kept || outcome == Outcome::Covered;
+}
+
+/// Whether the trace stays, and learns from the iteration's measurements.
+[[nodiscard]] inline bool confirms_trace(Outcome outcome) {
+  return is_steady(outcome) || outcome == Outcome::Strayed;
 }
 
 /// Records the running iteration and finds its place in the trace of an earlier one.
@@ -42,8 +54,9 @@ class ComputeList {
 
   explicit ComputeList(std::int64_t most_uses = kDefaultMostUses) : most_uses_(most_uses) {}
 
-  /// Moves to the trace's next pass with this key. Returns false if no trace foresees one.
-  bool begin_pass(PassKey key);
+  /// Moves to the trace's next pass of this kind and module. Returns false if no trace foresees
+  /// one. The limits tell whether the size of the batch matters.
+  bool begin_pass(PassKind kind, std::string_view module, const RoomLimits& limits);
   /// Returns a handle for `mark_written` and `end_use`. They ignore it once the iteration has
   /// ended.
   std::int64_t begin_use(TensorId id, Access access);
@@ -62,16 +75,14 @@ class ComputeList {
   /// For each period of the iteration that has just ended, its number in the trace, or -1. It is
   /// empty if the trace needs no more times.
   [[nodiscard]] const std::vector<std::int32_t>& traced_periods() const { return traced_periods_; }
-  /// The sum of the non-model memory at each of that iteration's uses. It grows with the number of
-  /// passes and with their sizes, so it tells whether two iterations did as much work.
-  [[nodiscard]] double work() const { return work_; }
+  /// Raises the traced activations to the sizes that they had in that iteration, which are zero for
+  /// those that it did not make.
+  void raise_activations(absl::FunctionRef<std::int64_t(TensorId)> bytes_of);
   /// Replaces the trace, between iterations. Null starts a new warm-up.
   void set_trace(std::shared_ptr<const Trace> trace);
   /// Follows a trace from an earlier run. It outlasts one departure, since a first iteration, which
   /// creates the optimizer's state, is unlike the others.
   void follow_saved_trace(std::shared_ptr<const Trace> trace);
-  /// See `KnownTrace::amend`.
-  void amend_trace(const std::function<void(Trace&)>& change) { known_.amend(change); }
   /// The trace of this generation, which may be a former one by now. Null if it is forgotten.
   [[nodiscard]] KnownTrace* find(std::int64_t generation);
   [[nodiscard]] bool timed() const { return known_.timed; }
@@ -81,12 +92,19 @@ class ComputeList {
   [[nodiscard]] std::int64_t generation() const { return known_.generation; }
 
   [[nodiscard]] const std::shared_ptr<const Trace>& trace() const { return known_.trace; }
+  /// The trace for the batch at hand. See Note [Size classes].
+  [[nodiscard]] const std::shared_ptr<const Trace>& sized_trace() const {
+    return known_.sized(size_class_);
+  }
+  [[nodiscard]] std::int32_t size_class() const {
+    return known_.sizes.copy(size_class_) ? size_class_ : 0;
+  }
+  /// See `KnownTrace::as_taken`.
+  [[nodiscard]] std::shared_ptr<const Trace> trace_as_taken() const { return known_.as_taken(); }
   /// The place of the latest use in the trace (in warm-up, in the recording); -1 before the first.
   [[nodiscard]] std::int64_t index() const { return index_; }
   /// Whether the trace foresaw the latest use.
   [[nodiscard]] bool on_trace() const { return trace() && !lost_; }
-  /// Counts the times that the index moved other than by one, which outdates every `next_use`.
-  [[nodiscard]] std::int64_t jumps() const { return jumps_; }
   /// The first index after `index()` that uses `id`. It is past the end for the next iteration.
   [[nodiscard]] std::int64_t next_use(TensorId id) const;
 
@@ -94,7 +112,8 @@ class ComputeList {
   /// All that starts afresh with each iteration.
   struct Recording {
     Trace trace;
-    std::vector<PassMark> passes;
+    /// The trace's passes that it has taken.
+    std::vector<TakenPass> taken;
     /// For each use, the index at which the trace foresaw it, or -1.
     std::vector<std::int32_t> places;
     std::int64_t group_start = 0;
@@ -102,6 +121,10 @@ class ComputeList {
     std::int64_t leading_non_model_bytes = 0;
     /// The uses that were not the next one of the trace.
     std::int64_t surprises = 0;
+    /// The uses that the trace did not foresee at all.
+    std::int64_t lost_uses = 0;
+    /// How far the index has jumped, less what the uses have earned.
+    std::int64_t jump_debt = 0;
     /// The ordinal of the trace's pass that should come next.
     std::size_t next_pass = 0;
     bool unforeseen_pass = false;
@@ -113,24 +136,31 @@ class ComputeList {
     std::int64_t iterations = 0;
     std::size_t most_passes = 0;
     /// The passes of the last, and how many in a row have had them.
-    std::vector<PassMark> passes;
+    std::vector<TracedPass> passes;
     std::int64_t streak = 0;
   };
 
-  void follow(TensorId id);
+  // Recording and following (compute_list.cpp).
+  void follow(TensorId id, Access access);
+  [[nodiscard]] std::optional<std::int64_t> find_place(TensorId id, Access access) const;
+  void end_period();
   bool take_up_former_trace();
   /// Returns false, and gives the recording up, if it has no room for one more of something.
   bool has_room(std::size_t count);
   void finish_recording();
+  void start_recording();
+
+  // Ending an iteration (judging.cpp).
   Outcome judge(const Describe& describe);
   [[nodiscard]] bool covered() const;
+  /// Whether the model seems to choose a part of its path anew in each iteration.
+  bool strays();
   /// Whether the loop seems to have dropped the passes that this iteration left out for good.
   bool stays_short();
   KnownTrace learn(const Describe& describe);
   void remember(KnownTrace other);
   void raise_curve();
   void match_periods(Outcome outcome);
-  void start_recording();
 
   std::int64_t most_uses_;
   KnownTrace known_;
@@ -138,14 +168,24 @@ class ComputeList {
   std::deque<KnownTrace> former_;
   Recording now_;
   std::vector<std::int32_t> traced_periods_;
-  double work_ = 0;
   /// The handle of the recording's first use.
   std::int64_t first_handle_ = 0;
   std::int64_t index_ = -1;
-  std::int64_t jumps_ = 0;
+  /// The use that opened the running period or -1, and the period's non-model peak so far.
+  std::int64_t period_place_ = -1;
+  std::int64_t period_peak_bytes_ = 0;
+  /// See Note [Size classes]. A pass has the class of the one before it until its probe has ended.
+  std::int64_t probe_ = kNever;
+  std::int32_t size_class_ = 0;
+  /// The class of the largest batch in the iteration that has just ended.
+  std::int32_t largest_class_ = 0;
   std::int64_t generations_ = 0;
   ShortRun short_run_;
   std::int64_t shortenings_ = 0;
+  /// How many iterations in a row have had the passes of the one before but other uses, and a hash
+  /// of the last one's uses.
+  std::int64_t new_paths_ = 0;
+  std::size_t last_path_ = 0;
   TensorId previous_id_ = -1;
   bool lost_ = false;
   bool departed_ = false;

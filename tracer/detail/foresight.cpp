@@ -4,26 +4,26 @@
 #include <twinmem/tracer/detail/foresight.h>
 
 namespace twinmem::detail {
+namespace {
 
-std::optional<PassKey> Foresight::note_call(PassKind kind, std::string_view module) {
-  if (!by_passes_) return std::nullopt;
-  const PassKey key = std::hash<std::string_view>()(module) + static_cast<PassKey>(kind);
-  if (std::exchange(kind_, kind) == kind && called_.insert(key).second) return std::nullopt;
+std::size_t key_of(PassKind kind, std::string_view module) {
+  return std::hash<std::string_view>()(module) + static_cast<std::size_t>(kind);
+}
+
+}  // namespace
+
+bool Foresight::note_call(PassKind kind, std::string_view module) {
+  if (!by_passes_) return false;
+  const std::size_t key = key_of(kind, module);
+  if (std::exchange(kind_, kind) == kind && called_.insert(key).second) return false;
   called_ = {key};
-  return key;
+  return true;
 }
 
-void Foresight::choose_guide(bool pass_guides) {
-  if (pass_guides == pass_guides_) return;
-  const std::int64_t before = jumps();
-  pass_guides_ = pass_guides;
-  earlier_jumps_ += before + 1 - jumps();
-}
-
-void Foresight::begin_pass(PassKey key) {
-  const bool comes_again = !begun_.insert(key).second;
-  records_pass_ = !iteration_.begin_pass(key) && comes_again;
-  choose_guide(records_pass_ && pass_.begin_pass(key));
+void Foresight::begin_pass(PassKind kind, std::string_view module) {
+  const bool comes_again = !begun_.insert(key_of(kind, module)).second;
+  records_pass_ = !iteration_.begin_pass(kind, module, limits_) && comes_again;
+  pass_guides_ = records_pass_ && pass_.begin_pass(kind, module, limits_);
   if (pass_guides_) ++guided_passes_;
 }
 
@@ -32,7 +32,7 @@ Outcome Foresight::end_pass(const ComputeList::Describe& describe) {
 }
 
 Outcome Foresight::end_iteration(const ComputeList::Describe& describe) {
-  choose_guide(false);
+  pass_guides_ = false;
   begun_.clear();
   kind_.reset();
   guided_passes_ = 0;
@@ -40,9 +40,7 @@ Outcome Foresight::end_iteration(const ComputeList::Describe& describe) {
 }
 
 Foresight::Handle Foresight::begin_use(TensorId id, Access access) {
-  if (!kind_) {
-    if (const auto key = note_call(PassKind::Outside, "")) begin_pass(*key);
-  }
+  if (!kind_ && note_call(PassKind::Outside, "")) begin_pass(PassKind::Outside, "");
   return {iteration_.begin_use(id, access),
           records_pass_ ? pass_.begin_use(id, access) : ComputeList::kUnrecorded};
 }

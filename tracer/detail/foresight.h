@@ -13,7 +13,8 @@
 // Many loops do not repeat their iterations: the number of micro-batches varies, an evaluation
 // comes between two steps, a generation has any length, a server has no iterations at all. What
 // they repeat is *passes*. A pass is a forward with all that follows it until the next one, or an
-// optimizer's step. Its *key* is the module that opened it, and whether gradients were on.
+// optimizer's step. Its *key* is the module that opened it, and whether gradients were on. Uses
+// that follow a backward, as those of clipping do, are a pass of their own.
 //
 // Two lists record the uses, and the planner follows one of them, the *guide*:
 //
@@ -21,20 +22,14 @@
 //   skips the others, and leaves the trace as it is, so a loop settles on its longest iteration.
 //   One with other passes is remembered beside a trace that has proved itself, and is taken up when
 //   its passes come again. So an evaluation or a save does not cost the next step its plan.
+//   A model that keeps choosing new paths, through experts or past layers, keeps the trace that it
+//   has: the list finds its place again after each choice.
 // - The pass's list takes each unforeseen pass whose key has come before in this iteration for an
 //   iteration of its own. It guides once it has a trace for that key. That plan repeats for ever,
 //   which is right for a run of passes whose end nobody knows.
 //
 // A loop that repeats exactly has no unforeseen pass, and pays for only the first list.
 namespace twinmem::detail {
-
-enum class PassKind : std::uint8_t {
-  /// Uses that come before an iteration's first forward, as those of a save do.
-  Outside,
-  Inference,
-  Training,
-  Step
-};
 
 /// Records uses, and knows which trace foresees the next ones. See Note [Passes].
 class Foresight {
@@ -54,11 +49,13 @@ class Foresight {
 
   /// Without it, only the iteration's list is used, and any other iteration replaces its trace.
   void plan_by_passes() { by_passes_ = true; }
-  /// Notes the call of an outermost module, or a step, and returns the key if it opens a pass.
+  /// They tell whether the size of a batch matters. See Note [Size classes].
+  void set_limits(const RoomLimits& limits) { limits_ = limits; }
+  /// Notes the call of an outermost module, or a step, and returns whether it opens a pass.
   /// Modules that are called in turn belong to one pass, until one of them comes again.
-  std::optional<PassKey> note_call(PassKind kind, std::string_view module);
+  bool note_call(PassKind kind, std::string_view module);
   /// Call `end_pass` first.
-  void begin_pass(PassKey key);
+  void begin_pass(PassKind kind, std::string_view module);
   Outcome end_pass(const ComputeList::Describe& describe);
   /// Call `end_pass` first.
   Outcome end_iteration(const ComputeList::Describe& describe);
@@ -76,22 +73,20 @@ class Foresight {
   [[nodiscard]] const ComputeList& iteration() const { return iteration_; }
   [[nodiscard]] ComputeList& pass() { return pass_; }
   [[nodiscard]] const ComputeList& guide() const { return pass_guides_ ? pass_ : iteration_; }
-  /// Changes whenever the guide's `next_use` may have changed other than by a use.
-  [[nodiscard]] std::int64_t jumps() const { return earlier_jumps_ + guide().jumps(); }
+  /// Of the running pass.
+  [[nodiscard]] std::optional<PassKind> kind() const { return kind_; }
   [[nodiscard]] bool records_pass() const { return records_pass_; }
   /// How many passes of this iteration the pass's list has guided.
   [[nodiscard]] std::int64_t guided_passes() const { return guided_passes_; }
 
  private:
-  void choose_guide(bool pass_guides);
-
   ComputeList iteration_;
   ComputeList pass_;
   /// The keys of the calls in this pass, and of the passes in this iteration.
-  absl::flat_hash_set<PassKey> called_;
-  absl::flat_hash_set<PassKey> begun_;
+  absl::flat_hash_set<std::size_t> called_;
+  absl::flat_hash_set<std::size_t> begun_;
+  RoomLimits limits_;
   std::optional<PassKind> kind_;
-  std::int64_t earlier_jumps_ = 0;
   std::int64_t guided_passes_ = 0;
   bool by_passes_ = false;
   bool records_pass_ = false;

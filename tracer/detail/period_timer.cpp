@@ -63,7 +63,7 @@ void PeriodTimer::end_iteration(Outcome outcome) {
   finished_ = std::move(laps);
   finished_periods_ = list_.traced_periods();
   finished_generation_ = list_.generation();
-  list_.find(finished_generation_)->timed = is_steady(outcome);
+  list_.find(finished_generation_)->timed = confirms_trace(outcome);
   collect(false);
 }
 

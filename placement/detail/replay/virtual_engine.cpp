@@ -24,6 +24,7 @@ VirtualEngine::VirtualEngine(std::shared_ptr<const Trace> trace, const PolicyCho
     changed->h2d_bytes_per_second = changed->d2h_bytes_per_second = *options.bytes_per_second;
     trace_ = std::move(changed);
   }
+  sized_[0] = trace_;
   for (const TracedTensor& tensor : trace_->tensors) {
     const TensorId id = residency_.add(tensor.name, tensor.kind);
     if (tensor.bytes > 0) residency_.set_payload(id, tensor.bytes, Place::Host);
@@ -101,7 +102,7 @@ void VirtualEngine::use(std::int64_t index) {
   const auto& entry = residency_.entry(id);
   if (access == Access::Create || !entry.present) {
     free(id);
-    residency_.set_payload(id, trace_->tensors[id].bytes, Place::Host);
+    residency_.set_payload(id, sized_.at(size_class_)->tensors[id].bytes, Place::Host);
     tensors_[id].born = true;
     access = Access::Create;
   }
@@ -115,9 +116,11 @@ void VirtualEngine::use(std::int64_t index) {
 
 void VirtualEngine::run_period(std::int64_t first, std::int64_t last) {
   for (std::int64_t i = first; i <= last; ++i) use(i);
-  std::int64_t non_model_bytes = trace_->non_model_bytes[last];
+  std::int64_t non_model_bytes = sized_.at(size_class_)->non_model_bytes[last];
   const Decision& decision =
       planner_.decide({.limits = limits_, .non_model_bytes = non_model_bytes});
+  residency_.list().record_adjustment();
+  residency_.list().record_non_model(non_model_bytes);
   for (const TensorId id : decision.evict) write_back(id);
   for (const TensorId id : decision.evict) {
     vacate(id);
@@ -143,20 +146,36 @@ void VirtualEngine::run_period(std::int64_t first, std::int64_t last) {
     result_.timeline.periods.push_back({start, now_, model_bytes, non_model_bytes});
 }
 
-ReplayResult VirtualEngine::run_iteration() {
-  const std::int64_t count = std::ssize(trace_->uses);
-  auto freed = trace_->frees.begin();
+void VirtualEngine::run_uses(std::int64_t first, std::int64_t end) {
+  const auto& frees = trace_->frees;
+  auto freed = std::ranges::lower_bound(frees, first, {}, &TensorFree::index);
   const auto free_until = [&](std::int64_t index) {
-    for (; freed != trace_->frees.end() && freed->index <= index; ++freed) free(freed->id);
+    for (; freed != frees.end() && freed->index <= index; ++freed) free(freed->id);
   };
-  for (std::int64_t first = 0, last = 0; last < count; ++last) {
+  for (std::int64_t last = first; last < end; ++last) {
     if (!trace_->uses[last].adjusts) continue;
     release_until(first);
     free_until(last);
     run_period(std::exchange(first, last + 1), last);
   }
-  release_until(count);
-  free_until(count);
+  release_until(end);
+  free_until(end);
+}
+
+ReplayResult VirtualEngine::run_iteration(std::span<const TakenPass> taken) {
+  if (taken.empty()) run_uses(0, std::ssize(trace_->uses));
+  for (const auto [pass, size_class] : taken) {
+    size_class_ = size_class;
+    auto& sized = sized_.at(size_class);
+    if (!sized) sized = std::make_shared<Trace>(scaled_to(*trace_, size_class));
+    const TracedPass& traced = trace_->passes[pass];
+    residency_.list().begin_pass(
+        traced.kind, traced.module,
+        planner_.policy().follows_passes() ? room_limits(limits_) : RoomLimits{});
+    const auto [first, end] = uses_of_pass(*trace_, pass);
+    run_uses(first, end);
+  }
+  release_until(std::ssize(trace_->uses));
   released_ = 0;
   residency_.end_iteration();
 

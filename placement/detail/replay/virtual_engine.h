@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include <twinmem/placement/detail/planner.h>
@@ -30,7 +32,8 @@ class VirtualEngine {
   VirtualEngine(std::shared_ptr<const Trace> trace, const PolicyChoice& policy,
                 const ReplayOptions& options);
 
-  ReplayResult run_iteration();
+  /// Runs the passes that are `taken`, or with none the whole trace.
+  ReplayResult run_iteration(std::span<const TakenPass> taken);
   [[nodiscard]] State state() const;
 
  private:
@@ -48,6 +51,7 @@ class VirtualEngine {
   void release_until(std::int64_t index);
   void use(std::int64_t index);
   void free(TensorId id);
+  void run_uses(std::int64_t first, std::int64_t end);
   void run_period(std::int64_t first, std::int64_t last);
   void fetch(TensorId id);
   void write_back(TensorId id);
@@ -56,6 +60,9 @@ class VirtualEngine {
   void note(std::vector<Timeline::Span>& spans, TensorId id, double start, double end) const;
 
   std::shared_ptr<const Trace> trace_;
+  /// The trace for each size class that has been asked for, and the one of the running pass.
+  std::array<std::shared_ptr<const Trace>, kSizeClassCount> sized_;
+  std::int32_t size_class_ = 0;
   PlacementLimits limits_;
   bool keeps_timeline_;
   /// Replay records no uses in it, so the trace stays as it is.

@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <utility>
 
 #include <twinmem/placement/detail/schedule/gaps.h>
 #include <twinmem/placement/detail/schedule/trace_parts.h>
+#include <twinmem/tracer/detail/size_classes.h>
 
 namespace twinmem::detail {
 namespace {
@@ -91,9 +93,39 @@ Trace with_resident_activations(const Trace& trace) {
     if (!plain.uses[i].adjusts) plain.non_model_bytes[i] = plain.non_model_bytes[i + 1];
   }
   for (TensorFree& freed : plain.frees) freed.index = new_index[freed.index];
+  for (TracedPass& pass : plain.passes) pass.start = new_index[pass.start];
   for (TracedTensor& tensor : plain.tensors) tensor.saves_seconds = 0;
   if (trace.period_seconds.empty()) plain.period_seconds.clear();
   return plain;
+}
+
+Trace unrolled(const Trace& trace) {
+  std::array<Trace, kSizeClassCount> sized;
+  std::int32_t smallest = 0;
+  for (const auto& iteration : trace.recent) {
+    for (const TakenPass& taken : iteration) smallest = std::max(smallest, taken.size_class);
+  }
+  for (std::int32_t each = 0; each <= smallest; ++each) sized.at(each) = scaled_to(trace, each);
+  Trace all{.tensors = sized.at(smallest).tensors,
+            .fixed_bytes = trace.fixed_bytes,
+            .limits = trace.limits};
+  for (const auto& iteration : trace.recent) {
+    for (const auto [pass, size_class] : iteration) {
+      const auto [first, end] = uses_of_pass(trace, pass);
+      const std::int64_t shift = std::ssize(all.uses) - first;
+      for (std::int64_t i = first; i < end; ++i) {
+        TensorUse& use = all.uses.emplace_back(trace.uses[i]);
+        use.released_at = std::min(use.released_at, end) + shift;
+        all.non_model_bytes.push_back(sized.at(size_class).non_model_bytes[i]);
+      }
+      for (auto freed = std::ranges::lower_bound(trace.frees, first, {}, &TensorFree::index);
+           freed != trace.frees.end() && freed->index <= end; ++freed) {
+        all.frees.push_back({freed->id, freed->index + shift});
+      }
+    }
+  }
+  if (!all.uses.empty()) all.uses.back().adjusts = true;
+  return all;
 }
 
 }  // namespace twinmem::detail

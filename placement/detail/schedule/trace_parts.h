@@ -19,5 +19,8 @@ std::vector<std::int64_t> existing_bytes(const Trace& trace);
 /// The trace as a runtime that leaves activations alone would have recorded it: they count as
 /// non-model memory and have no uses, and kept results are computed again.
 Trace with_resident_activations(const Trace& trace);
+/// The recent iterations, one after the other, as one. It has no times, and its activations are
+/// those of the smallest batch.
+Trace unrolled(const Trace& trace);
 
 }  // namespace twinmem::detail

@@ -19,6 +19,7 @@ void add_to(IterationStats& sum, const IterationStats& part) {
   }
   sum.evictions += part.evictions;
   sum.kept_bytes += part.kept_bytes;
+  sum.cpu_share = std::max(sum.cpu_share, part.cpu_share);
   sum.peak_activation_bytes = std::max(sum.peak_activation_bytes, part.peak_activation_bytes);
   sum.peak_model_bytes = std::max(sum.peak_model_bytes, part.peak_model_bytes);
   sum.peak_device_bytes = std::max(sum.peak_device_bytes, part.peak_device_bytes);

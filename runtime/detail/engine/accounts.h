@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -19,6 +20,7 @@ class Accounts {
   void count_move(Place to, TensorKind kind, std::int64_t bytes);
   void count_eviction() { ++current_.evictions; }
   void count_kept(std::int64_t bytes) { current_.kept_bytes += bytes; }
+  void note_cpu_share(double share) { current_.cpu_share = std::max(current_.cpu_share, share); }
   void note_levels(std::int64_t model_bytes, std::int64_t activation_bytes,
                    std::int64_t host_bytes);
   void end_iteration(bool steady, std::int64_t peak_device_bytes);
@@ -27,6 +29,7 @@ class Accounts {
   [[nodiscard]] Stopwatch* stalls() const;
   [[nodiscard]] const IterationStats& current() const { return current_; }
   [[nodiscard]] const std::deque<IterationStats>& history() const { return history_; }
+  [[nodiscard]] std::int64_t h2d_bytes() const { return finished_.h2d_bytes + current_.h2d_bytes; }
   /// The finished iterations and the running one.
   [[nodiscard]] IterationStats totals() const;
 

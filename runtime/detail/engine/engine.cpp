@@ -252,14 +252,18 @@ void Engine::end_pass() {
 void Engine::begin_call(PassKind kind, std::string_view module) {
   begin_phase(kind == PassKind::Step);
   Foresight& foresight = residency_.foresight();
-  const std::optional<PassKey> key = foresight.note_call(kind, module);
-  if (!key) return;
+  if (!foresight.note_call(kind, module)) return;
   const Change change(*this);
   end_pass();
-  foresight.begin_pass(*key);
+  foresight.set_limits(room_limits(limits()));
+  foresight.begin_pass(kind, module);
   if (foresight.guided_passes() < kPassesOfEndlessRun) return;
   timer_.give_up();
   collector_.finish();
+}
+
+void Engine::end_backward() {
+  if (residency_.foresight().kind() == PassKind::Training) begin_call(PassKind::AfterBackward);
 }
 
 void Engine::end_iteration() {
@@ -312,9 +316,9 @@ void Engine::follow_saved_trace(const Trace& saved, const std::string& source) {
 
 std::shared_ptr<const Trace> Engine::trace(bool wait) {
   timer_.collect(wait);
-  if (residency_.list().trace() || warmup()) return residency_.list().trace();
+  if (residency_.list().trace() || warmup()) return residency_.list().trace_as_taken();
   pass_timer_.collect(wait);
-  return residency_.foresight().pass().trace();
+  return residency_.foresight().pass().trace_as_taken();
 }
 
 }  // namespace twinmem::detail

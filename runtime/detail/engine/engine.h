@@ -133,6 +133,11 @@ class Engine final : public BlockOwner,
   void run_undisturbed(absl::FunctionRef<void()> work);
   /// Says that an outermost module is called, or that an optimizer's step begins.
   void begin_call(PassKind kind, std::string_view module = "");
+  /// Says that the next use is the first since a backward, and belongs to no forward.
+  void end_backward();
+  /// Says that this iteration differs from those before it for good, so their traces are of no use.
+  void forget_traces() { residency_.foresight().invalidate(); }
+  void note_cpu_share(double share) { accounts_.note_cpu_share(share); }
   void end_iteration();
   /// Lets a trace from an earlier run stand in for the warm-up. `source` is for messages.
   void follow_saved_trace(const Trace& saved, const std::string& source);
@@ -291,9 +296,10 @@ class Engine final : public BlockOwner,
   /// The trace, with its times if the device has got that far or if `wait`. In a loop that has
   /// ended no iteration, it is that of one pass.
   std::shared_ptr<const Trace> trace(bool wait);
-  /// See `ComputeList::work`.
-  [[nodiscard]] double last_work() const { return residency_.list().work(); }
-  [[nodiscard]] bool times_settled() const { return timer_.settled(); }
+  /// All that the limits leave for model data beside the memory that outlasts a pass.
+  [[nodiscard]] std::int64_t room_between_passes() const {
+    return limits().room_beside(lasting_bytes_);
+  }
   [[nodiscard]] const PlacementPolicy& policy() const { return planner_.policy(); }
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] Backend& backend() const { return state_.backend(); }

@@ -40,7 +40,8 @@ Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Resid
               .fixed_bytes = old.fixed_bytes,
               .h2d_bytes_per_second = old.h2d_bytes_per_second,
               .d2h_bytes_per_second = old.d2h_bytes_per_second,
-              .recomputes = old.recomputes};
+              .recomputes = old.recomputes,
+              .passes = old.passes};
   for (auto id = static_cast<TensorId>(old.tensors.size()); id < residency.id_count(); ++id) {
     trace.tensors.push_back({residency.name(id), residency.entry(id).kind,
                              residency.entry(id).bytes, residency.members(id)});
@@ -76,6 +77,7 @@ Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Resid
   }
   for (TensorUse& use : trace.uses) use.released_at = new_index[use.released_at];
   for (TensorFree& freed : trace.frees) freed.index = new_index[freed.index];
+  for (TracedPass& pass : trace.passes) pass.start = new_index[pass.start];
   return trace;
 }
 

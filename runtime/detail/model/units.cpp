@@ -33,6 +33,13 @@ std::shared_ptr<Pins> Units::pin(const std::vector<at::Tensor>& tensors) {
   return pins;
 }
 
+void Units::before_use(Engine& engine, std::span<const Request> /*requests*/) {
+  if (!saw_backward_ || running_backward_id() >= 0) return;
+  if (!std::ranges::all_of(passes_, &std::weak_ptr<Pass>::expired)) return;
+  saw_backward_ = false;
+  engine.end_backward();
+}
+
 void Units::release_spare_pins() {
   for (const auto& spare : std::exchange(spare_pins_, {})) {
     if (const auto pins = spare.lock()) pins->release();
@@ -56,11 +63,12 @@ std::shared_ptr<Units::Pass> Units::advance_pass() {
   auto pass = std::make_shared<Pass>(Pass{.id = id, .device_scope = device_.scope()});
   keep_until_backward_ends(pass);
   passes_.push_back(pass);
+  saw_backward_ = true;
   return pass;
 }
 
 Units::Call Units::enter(std::vector<at::Tensor> tensors) {
-  advance_pass();
+  if (!advance_pass()) saw_backward_ = false;
   auto pins = pin(tensors);
   std::vector<std::uint32_t> versions(tensors.size());
   std::transform(tensors.begin(), tensors.end(), versions.begin(), &version_of);

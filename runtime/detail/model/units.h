@@ -32,6 +32,7 @@ class Units final : public EngineClient, public std::enable_shared_from_this<Uni
   Call enter(std::vector<at::Tensor> tensors);
   /// With `pin_backward`, the tensors are pinned again when backward reaches one of `outputs`.
   void leave(Call call, const std::vector<at::Tensor>& outputs, bool pin_backward);
+  void before_use(Engine& engine, std::span<const Request> requests) override;
   void release_spare_pins() override;
   /// Whether any thread is in the forward of a unit.
   [[nodiscard]] bool inside_forward() const { return presence_.use_count() > 1; }
@@ -54,6 +55,8 @@ class Units final : public EngineClient, public std::enable_shared_from_this<Uni
   std::shared_ptr<void> presence_ = std::make_shared<bool>();
   std::vector<std::weak_ptr<Pins>> spare_pins_;
   std::vector<std::weak_ptr<Pass>> passes_;
+  /// A backward has begun since the last forward outside one.
+  bool saw_backward_ = false;
 };
 
 }  // namespace twinmem::detail

@@ -29,14 +29,17 @@ std::vector<Slot*> CpuShare::choose(Engine& engine, const std::vector<Slot*>& pe
     if (sizes.back() >= most_elements) workload.rule = slot->rule().get();
     most_elements = std::max(most_elements, sizes.back());
     workload.elements += sizes.back();
+    workload.weight_bytes += weight_bytes(*slot);
+    if (!slot->has_state()) workload.missing_state_bytes += slot->state_bytes();
     workload.link_bytes +=
         link_bytes_saved(*slot->rule(), slot->values().scalar_type(), sizes.back());
   }
+  effort_ = !fixed_ && workload.elements > 0 ? tuner_.begin_updates(engine, workload) : nullptr;
+  engine.note_cpu_share(able.empty() ? 0 : share());
   std::vector<Slot*> chosen;
   for (const std::size_t index : choose_for_cpu(sizes, share(), !fixed_)) {
     chosen.push_back(able[index]);
   }
-  if (!fixed_ && !able.empty()) tuner_.after_step(engine, workload);
   return chosen;
 }
 
@@ -46,7 +49,7 @@ void CpuShare::start(Engine& engine, const std::vector<Slot*>& chosen, const Ste
   try {
     decided_ = engine.copy_to_host(control.decided());
     for (Slot* slot : chosen) {
-      update_on_cpu(*slot, *decided_, seed);
+      update_on_cpu(*slot, *decided_, seed, effort_);
       to_reload_.push_back(slot);
       engine.postpone_prefetch(locate(slot->values()).id);
     }
@@ -69,11 +72,11 @@ void CpuShare::await(Engine& engine, const Slot& slot) {
   engine.wait(*slot.pending->on_cpu);
 }
 
-void CpuShare::finish_step() {
+void CpuShare::finish_step(Engine* engine) {
   to_reload_.clear();
   reloading_bytes_ = 0;
   decided_.reset();
-  tuner_.after_updates();
+  tuner_.end_updates(engine);
 }
 
 void CpuShare::forget_engine(bool in_use) {

@@ -18,8 +18,8 @@ class CpuShare {
   /// Without a `fixed` share, it is tuned while training.
   explicit CpuShare(std::optional<double> fixed) : fixed_(fixed) {}
 
-  [[nodiscard]] double share() const { return fixed_.value_or(tuner_.search().share()); }
-  [[nodiscard]] bool tuning() const { return !fixed_ && !tuner_.search().finished(); }
+  [[nodiscard]] double share() const { return fixed_.value_or(tuner_.balance().share()); }
+  [[nodiscard]] bool tuning() const { return !fixed_ && !tuner_.balance().settled(); }
 
   /// Call it once a step, with the slots whose updates are pending, in the order in which they will
   /// be needed. Returns those that the CPU should update.
@@ -30,13 +30,14 @@ class CpuShare {
   /// Holds the compute stream until the CPU has updated `slot`.
   void await(Engine& engine, const Slot& slot);
   /// No update of the step is pending any more.
-  void finish_step();
+  void finish_step(Engine* engine);
   /// The engine stops managing. `in_use` says that updates of another engine are still pending.
   void forget_engine(bool in_use);
 
  private:
   std::optional<double> fixed_;
   CpuShareTuner tuner_;
+  std::shared_ptr<CpuEffort> effort_;
   /// The host's copy of `StepControl::decided`.
   HostArena::Lease decided_;
   /// The slots whose new weights have not started back to the device, in order of need.

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <vector>
 
+#include <twinmem/runtime/detail/measuring/link_probe.h>
 #include <twinmem/runtime/detail/optim/cpu_share_tuner.h>
 #include <twinmem/runtime/detail/optim/kernels/cpu_loops.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
@@ -15,8 +15,11 @@ namespace {
 constexpr std::int64_t kLeastStreamedBytes = std::int64_t{64} << 20;
 /// More than any cache holds.
 constexpr std::int64_t kMostSampleElements = std::int64_t{48} << 20;
-/// The times of steps whose work differs by this part say nothing of the share.
-constexpr double kMostWorkChange = 0.1;
+constexpr std::int64_t kMostProbeBytes = std::int64_t{16} << 20;
+/// The first iteration at a share has no plan for it, and the second starts from the wrong layout.
+constexpr std::int64_t kStepsBeforeTiming = 2;
+/// They pile up if steps end no iteration.
+constexpr std::size_t kMostOpenTimings = 8;
 
 /// Memory that is touched on all threads. In each format, this byte makes a number near 1.
 std::unique_ptr<char[]> filled(std::int64_t bytes) {
@@ -58,85 +61,127 @@ double measure_cpu_update_rate(const UpdateRule& rule, std::int64_t count) {
   return static_cast<double>(count) / seconds[1];
 }
 
-void CpuShareTuner::compare_work(const Engine& engine) {
-  const auto& history = engine.statistics().history();
-  const double before =
-      std::exchange(work_, !history.empty() && history.back().steady ? engine.last_work() : 0);
-  if (before > 0 && work_ > 0 && std::abs(work_ - before) > kMostWorkChange * before) {
-    work_varies_ = true;
+double CpuShareTuner::cpu_seconds(const CpuWorkload& workload) {
+  if (cpu_elements_per_second_ == 0) {
+    const std::int64_t count =
+        std::min({kMostSampleElements, workload.elements, available_host_bytes() / 64});
+    cpu_elements_per_second_ =
+        CpuShareBalance::kBusyRate *
+        measure_cpu_update_rate(*workload.rule, std::max<std::int64_t>(count, 1));
   }
+  return static_cast<double>(workload.elements) / cpu_elements_per_second_;
 }
 
-void CpuShareTuner::after_step(Engine& engine, const CpuWorkload& workload) {
-  if (search_.finished()) return;
-  compare_work(engine);
-  if (work_varies_ && search_.started()) {
-    search_.trust_rates();
-    timing_.reset();
-    log(LogLevel::Info, "steps differ in size, so the CPU's share stays at ", search_.share());
+/// Where weights and gradients stream too, an update on the CPU saves more than its state.
+double CpuShareTuner::link_bytes_saved(const CpuWorkload& workload,
+                                       std::int64_t fetched_bytes) const {
+  const double with_no_share = static_cast<double>(fetched_bytes) / (1.01 - balance_.share());
+  return std::max({static_cast<double>(workload.link_bytes),
+                   with_no_share - static_cast<double>(workload.weight_bytes), 1.0});
+}
+
+/// The CPU's weights and gradients are on the host too. They may take half of what is free there.
+double CpuShareTuner::most_share(const Engine& engine, const CpuWorkload& workload) const {
+  const Usage usage = engine.usage();
+  const std::int64_t away_bytes = usage.device_bytes + usage.host_bytes +
+                                  workload.missing_state_bytes - engine.room_between_passes() +
+                                  engine.recent_non_model_bytes() +
+                                  engine.statistics().current().peak_activation_bytes;
+  return static_cast<double>(engine.host_capacity_bytes() - away_bytes) / 2 /
+         static_cast<double>(2 * workload.weight_bytes);
+}
+
+void CpuShareTuner::guess(Engine& engine, const CpuWorkload& workload) {
+  const Usage usage = engine.usage();
+  const std::int64_t streamed_bytes = usage.device_bytes + usage.host_bytes +
+                                      workload.missing_state_bytes - engine.room_between_passes();
+  if (streamed_bytes < kLeastStreamedBytes) return;
+  double link_rate = engine.device().state()->streams().bytes_per_second(Stream::ToDevice);
+  try {
+    if (link_rate == 0) {
+      link_rate = measure_link(engine.device(), std::min(kMostProbeBytes, streamed_bytes / 64))
+                      .h2d_bytes_per_second;
+    }
+  } catch (const Error& error) {
+    log(LogLevel::Info, "could not measure the link: ", error.what());
     return;
   }
-  const std::int64_t iteration = engine.statistics().current().iteration;
-  // More slack means a new plan, whose first iterations say nothing of the share.
-  const PlacementLimits limits = engine.limits();
-  if (limits.slack_bytes - std::exchange(slack_bytes_, limits.slack_bytes) >
-      limits.capacity_bytes / 256) {
-    first_iteration_ = std::max(first_iteration_, iteration);
-    timing_.reset();
-  }
-  if (timing_ && timing_->iteration < 0) {
-    timing_->updates.stop();
-    timing_->step.stop();
-    timing_->iteration = iteration;
-  } else if (timing_) {
-    if (!timing_->updates.collect(false) || !timing_->step.collect(false)) return;
-    read_timing(engine, workload);
-    timing_.reset();
-  } else {
-    const auto& history = engine.statistics().history();
-    // The plan changes once more when the trace's final times arrive, and the iteration that
-    // changes over moves far more than the others. So timing starts only after those times are in.
-    if (history.empty() || !engine.times_settled()) return;
-    const IterationStats& last = history.back();
-    const std::int64_t streamed =
-        last.h2d_bytes_by_kind[static_cast<std::size_t>(TensorKind::OptimizerState)];
-    if (!last.steady || last.iteration < first_iteration_ ||
-        (search_.share() == 0 && streamed < kLeastStreamedBytes))
-      return;
-    timing_ = std::make_unique<Timing>(engine.device().state());
-    timing_->step.start();
-    timing_->updates.start();
-  }
+  link_rate *= CpuShareBalance::kBusyRate;
+  balance_.guess({.busy_link_seconds = static_cast<double>(streamed_bytes) / link_rate,
+                  .link_seconds = link_bytes_saved(workload, streamed_bytes) / link_rate,
+                  .cpu_seconds = cpu_seconds(workload)},
+                 most_share(engine, workload));
+  log(LogLevel::Info, format_bytes(streamed_bytes), " will not fit, so the CPU's share starts at ",
+      balance_.share());
 }
 
-void CpuShareTuner::after_updates() {
-  if (timing_) timing_->updates.stop();
+void CpuShareTuner::read_timing(Engine& engine, Timing& timing, const CpuWorkload& workload) {
+  const double link_rate = timing.device->streams().bytes_per_second(Stream::ToDevice);
+  const double update_seconds = timing.updates.lap_seconds().at(0);
+  double stall_seconds = 0;
+  for (const IterationStats& stats : engine.statistics().history()) {
+    if (stats.iteration == timing.iteration) stall_seconds = stats.stall_seconds();
+  }
+  if (link_rate == 0) return;
+  if (const std::int64_t nanoseconds = timing.effort->nanoseconds; nanoseconds > 0) {
+    cpu_elements_per_second_ =
+        1e9 * static_cast<double>(timing.effort->elements) / static_cast<double>(nanoseconds);
+  }
+  const CpuShareSample sample{
+      .step_seconds = timing.step.lap_seconds().at(0),
+      .update_seconds = update_seconds,
+      .stall_seconds = std::min(stall_seconds, update_seconds),
+      .busy_link_seconds = static_cast<double>(timing.fetched_bytes) / link_rate,
+      .link_seconds = link_bytes_saved(workload, timing.fetched_bytes) / link_rate,
+      .cpu_seconds = cpu_seconds(workload)};
+  const double before = balance_.share();
+  balance_.record(sample, most_share(engine, workload));
+  log(LogLevel::Info, "with a share of ", before, ", the updates took ", update_seconds, " s of ",
+      sample.step_seconds, " s. The link was busy for ", sample.busy_link_seconds,
+      " s and the CPU for ", before * sample.cpu_seconds, " s, and compute waited for ",
+      sample.stall_seconds, " s. The share is now ", balance_.share());
 }
 
-void CpuShareTuner::read_timing(Engine& engine, const CpuWorkload& workload) {
-  const auto& history = engine.statistics().history();
-  const auto timed = std::find_if(
-      history.rbegin(), history.rend(),
-      [&](const IterationStats& stats) { return stats.iteration == timing_->iteration; });
-  const double link_rate = timing_->device->streams().bytes_per_second(Stream::ToDevice);
-  if (timed == history.rend() || !timed->steady || link_rate == 0) return;
-  if (cpu_rate_ == 0) {
-    cpu_rate_ = measure_cpu_update_rate(
-        *workload.rule, std::max<std::int64_t>(1, std::min({kMostSampleElements, workload.elements,
-                                                            available_host_bytes() / 64})));
+std::shared_ptr<CpuEffort> CpuShareTuner::begin_updates(Engine& engine,
+                                                        const CpuWorkload& workload) {
+  if (!std::exchange(guessed_, true)) guess(engine, workload);
+  const IterationStats& running = engine.statistics().current();
+  if (!timings_.empty() && timings_.back().iteration < 0) {
+    end_updates(&engine);
+    timings_.back().step.stop();
+    timings_.back().iteration = running.iteration;
   }
-  const CpuShareSample sample{.step_seconds = timing_->step.lap_seconds().at(0),
-                              .update_seconds = timing_->updates.lap_seconds().at(0),
-                              .stall_seconds = timed->stall_seconds(),
-                              .link_seconds = static_cast<double>(workload.link_bytes) / link_rate,
-                              .cpu_seconds = static_cast<double>(workload.elements) / cpu_rate_};
-  const double tried = search_.share();
-  search_.record(sample);
-  log(LogLevel::Info, "with ", tried, " of the updates on the CPU, a step took ",
-      sample.step_seconds, " s, its updates ", sample.update_seconds, " s and its stalls ",
-      sample.stall_seconds, " s. The share is now ", search_.share());
-  // The next step is the first at the new share, and its updates come in the iteration after it.
-  first_iteration_ = engine.statistics().current().iteration + 2;
+  // An iteration's stalls are known once it has ended, and the device has got past it.
+  const double before = balance_.share();
+  while (!timings_.empty() && timings_.front().iteration < running.iteration &&
+         timings_.front().step.collect(false) && timings_.front().updates.collect(false)) {
+    read_timing(engine, timings_.front(), workload);
+    timings_.pop_front();
+    if (balance_.share() == before) continue;
+    timings_.clear();
+    steps_at_share_ = 0;
+    share_is_new_ = true;
+  }
+  const std::int64_t streamed_bytes =
+      running.h2d_bytes_by_kind[static_cast<std::size_t>(TensorKind::OptimizerState)];
+  if (++steps_at_share_ <= kStepsBeforeTiming || timings_.size() >= kMostOpenTimings ||
+      (balance_.share() == 0 && streamed_bytes < kLeastStreamedBytes)) {
+    return nullptr;
+  }
+  Timing& timing = timings_.emplace_back(engine.device().state());
+  timing.step.start();
+  timing.updates.start();
+  timing.fetched_before_bytes = engine.statistics().h2d_bytes();
+  return timing.effort;
+}
+
+void CpuShareTuner::end_updates(Engine* engine) {
+  if (engine == nullptr) return;
+  if (std::exchange(share_is_new_, false)) engine->forget_traces();
+  if (timings_.empty() || timings_.back().fetched_bytes >= 0) return;
+  Timing& timing = timings_.back();
+  timing.updates.stop();
+  timing.fetched_bytes = engine->statistics().h2d_bytes() - timing.fetched_before_bytes;
 }
 
 }  // namespace twinmem::detail

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 
 #include <twinmem/runtime/detail/engine/engine.h>
-#include <twinmem/runtime/detail/optim/cpu_share_search.h>
+#include <twinmem/runtime/detail/optim/cpu_share_balance.h>
+#include <twinmem/runtime/detail/optim/executors.h>
 
 namespace twinmem::detail {
 
@@ -18,17 +20,20 @@ struct CpuWorkload {
   std::int64_t elements = 0;
   /// What taking all of them would keep off the link, each way.
   std::int64_t link_bytes = 0;
+  /// Their weights, and the part of their state that is still to be made.
+  std::int64_t weight_bytes = 0;
+  std::int64_t missing_state_bytes = 0;
 };
 
-/// Times steady iterations for a CpuShareSearch, without ever waiting for the device. Calls need
-/// the Lock.
+/// Measures each step's updates for a CpuShareBalance. Only the first step waits for the device.
+/// Calls need the Lock.
 class CpuShareTuner {
  public:
-  [[nodiscard]] const CpuShareSearch& search() const { return search_; }
-  /// Call it at the end of each step.
-  void after_step(Engine& engine, const CpuWorkload& workload);
+  [[nodiscard]] const CpuShareBalance& balance() const { return balance_; }
+  /// Call it in each step, before its updates start. The CPU is to report to the result, if any.
+  std::shared_ptr<CpuEffort> begin_updates(Engine& engine, const CpuWorkload& workload);
   /// Call it when the last update of a step has been launched.
-  void after_updates();
+  void end_updates(Engine* engine);
 
  private:
   struct Timing {
@@ -40,22 +45,30 @@ class CpuShareTuner {
     std::shared_ptr<DeviceState> device;
     Stopwatch step;
     Stopwatch updates;
-    /// The iteration that the lap covers, once that has ended.
+    std::shared_ptr<CpuEffort> effort = std::make_shared<CpuEffort>();
+    /// All that was fetched before the updates, and once they are over, during them.
+    std::int64_t fetched_before_bytes = 0;
+    std::int64_t fetched_bytes = -1;
+    /// The iteration of the next step, once that has come.
     std::int64_t iteration = -1;
   };
 
-  void compare_work(const Engine& engine);
-  void read_timing(Engine& engine, const CpuWorkload& workload);
+  void guess(Engine& engine, const CpuWorkload& workload);
+  void read_timing(Engine& engine, Timing& timing, const CpuWorkload& workload);
+  /// For all of the updates.
+  double cpu_seconds(const CpuWorkload& workload);
+  [[nodiscard]] double link_bytes_saved(const CpuWorkload& workload,
+                                        std::int64_t fetched_bytes) const;
+  [[nodiscard]] double most_share(const Engine& engine, const CpuWorkload& workload) const;
 
-  CpuShareSearch search_;
-  std::unique_ptr<Timing> timing_;
-  /// The first iteration that ran at the present share.
-  std::int64_t first_iteration_ = 0;
-  std::int64_t slack_bytes_ = 0;
-  double cpu_rate_ = 0;
-  /// The work of the last iteration, or zero if that was not steady.
-  double work_ = 0;
-  bool work_varies_ = false;
+  CpuShareBalance balance_;
+  /// The oldest first. The device has not finished them yet.
+  std::deque<Timing> timings_;
+  std::int64_t steps_at_share_ = 0;
+  /// Beside a busy link.
+  double cpu_elements_per_second_ = 0;
+  bool guessed_ = false;
+  bool share_is_new_ = false;
 };
 
 }  // namespace twinmem::detail

@@ -375,7 +375,7 @@ void DeferredUpdates::run(Member& member) {
   }
   member.pending.reset();
   member.needed_at = ++run_count_;
-  if (--pending_count_ == 0) cpu_share_.finish_step();
+  if (--pending_count_ == 0) cpu_share_.finish_step(runtime ? &runtime->engine() : nullptr);
 }
 
 void DeferredUpdates::launch(Member& member) {

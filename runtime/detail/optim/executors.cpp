@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <chrono>
 
 #include <absl/cleanup/cleanup.h>
 #include <c10/core/DeviceGuard.h>
@@ -247,7 +248,8 @@ void rescue_update(Slot& slot, const StepControl& control, std::uint32_t seed) {
   }
 }
 
-void update_on_cpu(Slot& slot, HostBuffer& decided, std::uint32_t seed) {
+void update_on_cpu(Slot& slot, HostBuffer& decided, std::uint32_t seed,
+                   std::shared_ptr<CpuEffort> effort) {
   Engine& engine = slot.runtime()->engine();
   slot.reconcile();
   slot.make_state(Place::Host);
@@ -256,12 +258,18 @@ void update_on_cpu(Slot& slot, HostBuffer& decided, std::uint32_t seed) {
   for (const StateTensor& each : slot.state()) accesses.push_back({each.tensor, true});
   slot.pending->on_cpu = engine.work_on_host(
       accesses, decided,
-      [rule = slot.rule(), whole = job_for(slot, decided.data, seed)](std::span<void* const> host) {
+      [rule = slot.rule(), whole = job_for(slot, decided.data, seed),
+       effort = std::move(effort)](std::span<void* const> host) {
         UpdateJob job = whole;
         job.gradient = host[0];
         job.weight = host[1];
         std::ranges::copy(host.subspan(2), job.state);
+        const auto start = std::chrono::steady_clock::now();
         rule->update(job, c10::kCPU);
+        if (!effort) return;
+        effort->elements += job.count;
+        effort->nanoseconds +=
+            std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
       });
 }
 

@@ -1,10 +1,20 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
 #include <twinmem/runtime/detail/optim/slot.h>
 #include <twinmem/runtime/detail/optim/step_control.h>
 
 // The ways to carry a slot's pending update out. All give the same bits. Calls need the Lock.
 namespace twinmem::detail {
+
+/// What the CPU has done of one step's updates. Its thread adds to it.
+struct CpuEffort {
+  std::atomic<std::int64_t> elements{0};
+  std::atomic<std::int64_t> nanoseconds{0};
+};
 
 /// An update in slices has this many on the device at once: one comes in while another is computed
 /// and a third goes out.
@@ -25,6 +35,7 @@ void rescue_update(Slot& slot, const StepControl& control, std::uint32_t seed);
 
 /// Queues the update on the CPU stream, on host copies, and notes that in the pending update.
 /// `decided` is the queued copy of `StepControl::decided`.
-void update_on_cpu(Slot& slot, HostBuffer& decided, std::uint32_t seed);
+void update_on_cpu(Slot& slot, HostBuffer& decided, std::uint32_t seed,
+                   std::shared_ptr<CpuEffort> effort = nullptr);
 
 }  // namespace twinmem::detail

@@ -195,8 +195,44 @@ void announce_reads(const OpCall& call) {
   }
 }
 
+/// Runs a read of weights that their unit has pinned, and returns false for any other op. Such an
+/// op has nothing to wait for, and with no gradients or modes nothing but PyTorch's kernels runs
+/// inside it. So its parts, of which `linear` has six, need not be seen.
+bool run_on_pinned(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  constexpr c10::DispatchKeySet kPlainKeys(
+      {kKey, c10::DispatchKey::AutogradFunctionality, c10::DispatchKey::ADInplaceOrView,
+       c10::DispatchKey::BackendSelect, c10::DispatchKey::Dense});
+  if (c10::GradMode::is_enabled() ||
+      (keys - kPlainKeys).highestPriorityTypeId() != c10::DispatchKey::Undefined) {
+    return false;
+  }
+  Pins pins;
+  {
+    const Lock lock;
+    OpInfo scratch;
+    if (!op_info(op, scratch).only_reads) return false;
+    bool pinned = true;
+    for (const c10::IValue& value : torch::jit::last(*stack, op.schema().arguments().size())) {
+      each_tensor(value, [&](const at::Tensor& tensor) {
+        if (!pinned || !tensor.key_set().has(kKey)) return;
+        const Managed found = locate(tensor);
+        pinned = found && found.entry().pins > 0 && found.entry().on_device &&
+                 !distribution_of(tensor) && !gatherer_of(tensor);
+        if (pinned) pins.add(tensor, Access::Read);
+      });
+    }
+    if (!pinned) return false;
+    // The unit's own pins give way if the op's result needs the room.
+    pins.acquire();
+  }
+  const WithoutKeys unseen(kKey);
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+  return true;
+}
+
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   try {
+    if (run_on_pinned(op, keys, stack)) return;
     OpInfo scratch;
     std::optional<OpCall> call;
     std::optional<OpWatch> watch;

@@ -36,6 +36,9 @@ constexpr std::array kHiddenWrites = {"running_mean"sv, "running_var"sv, "runnin
                                       "running_max"sv};
 /// Composite ops that keep a raw pointer to an argument while they call other ops.
 constexpr std::array kKeepsPointers = {"ctc_loss"sv};
+constexpr std::array kLayers = {"linear"sv, "matmul"sv,     "mul"sv,      "add"sv,
+                                "addmm"sv,  "layer_norm"sv, "rms_norm"sv, "embedding"sv,
+                                "conv1d"sv, "conv2d"sv,     "conv3d"sv,   "group_norm"sv};
 /// List ops beside `_foreach_*`.
 constexpr std::array kListOps = {"_fused_adam_"sv, "_fused_adamw_"sv, "_fused_sgd_"sv,
                                  "_fused_adagrad_"sv,
@@ -80,6 +83,7 @@ OpInfo classify(const c10::OperatorHandle& op, std::string_view space, std::stri
       (!schema.is_mutable() && (like || (only_composite(op) && !among(kKeepsPointers, name))));
   info.makes_like = !schema.is_mutable() && (like || name == "clone");
   info.built_in = true;
+  info.only_reads = !schema.is_mutable() && among(kLayers, name);
   info.converts = name == "to" || name == "_to_copy";
   info.rebinds = name == "set_";
   info.precedes_assignment = name == "_has_compatible_shallow_copy_type";

@@ -14,6 +14,8 @@ namespace twinmem::detail {
 struct OpInfo {
   /// It touches no values itself: a view, a query, or a composite whose parts are seen one by one.
   bool passes = false;
+  /// It is one of the layers of a network, which read weights and return a new tensor.
+  bool only_reads = false;
   /// It makes a tensor like its first argument, as optimizers do to create their state.
   bool makes_like = false;
   /// It is `to`, or the copy that `to` makes.

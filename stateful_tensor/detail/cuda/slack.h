@@ -13,7 +13,8 @@ TWINMEM_API std::int64_t first_slack_bytes(std::int64_t usable_bytes);
 
 /// The slack is the part of a GPU's cap that plans leave free, because the allocator's free memory
 /// is fragmented. It starts small, and grows when steady iterations show strain: flushes of the
-/// allocator's cache, or events that cost as much. It starts afresh when the cap changes.
+/// allocator's cache, or events that cost as much. It shrinks again after a long calm, and starts
+/// afresh when the cap changes.
 class Slack {
  public:
   /// Call it between iterations, with the strain since the last call. `reachable_bytes` asks the
@@ -30,6 +31,10 @@ class Slack {
   std::int64_t cap_bytes_ = 0;
   std::int64_t usable_bytes_ = 0;
   double fraction_ = 0;
+  /// The steady iterations since the last strain or change, and how many it takes to shrink.
+  std::int64_t calm_ = 0;
+  std::int64_t patience_ = 0;
+  bool has_shrunk_ = false;
 };
 
 }  // namespace twinmem::detail

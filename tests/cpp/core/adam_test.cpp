@@ -1,8 +1,9 @@
 #include <filesystem>
 #include <fstream>
+#include <random>
 
 #include <twinmem/runtime/adam.h>
-#include <twinmem/runtime/detail/optim/cpu_share_search.h>
+#include <twinmem/runtime/detail/optim/cpu_share_balance.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/host/cores.h>
 #include <twinmem/tracer/detail/period_timer.h>
@@ -56,20 +57,34 @@ struct Training {
 };
 
 /// A machine on which the link and the CPU work side by side for as long as the longer needs.
-detail::CpuShareSearch search_on(double link_seconds, double measured_cpu_seconds,
-                                 double true_cpu_seconds) {
-  constexpr double kForward = 0.1;
-  constexpr double kBackward = 0.3;
-  detail::CpuShareSearch search;
-  for (int trial = 0; trial < 6 && !search.finished(); ++trial) {
-    const double updates = std::max(
-        {kForward, link_seconds * (1 - search.share()), true_cpu_seconds * search.share()});
-    search.record(
-        {kBackward + updates, updates, updates - kForward, link_seconds, measured_cpu_seconds});
+struct Machine {
+  /// With no share, and for all of the updates.
+  double streamed_seconds = 0.4;
+  double link_seconds = 0.6;
+  double cpu_seconds = 0.8;
+
+  [[nodiscard]] double best_share() const {
+    return streamed_seconds / (link_seconds + cpu_seconds);
   }
-  REQUIRE(search.finished());
-  return search;
-}
+  /// Returns how often the share changed.
+  int train(detail::CpuShareBalance& balance, int steps, double least_forward, double most_forward,
+            double noise = 0) const {
+    std::mt19937 random(1);
+    std::uniform_real_distribution<double> forwards(least_forward, most_forward);
+    std::uniform_real_distribution<double> errors(1 - noise, 1 + noise);
+    int changes = 0;
+    for (int step = 0; step < steps; ++step) {
+      const double share = balance.share();
+      const double forward = forwards(random);
+      const double link = (streamed_seconds - share * link_seconds) * errors(random);
+      const double cpu = cpu_seconds * errors(random);
+      const double updates = std::max({forward, link, share * cpu});
+      balance.record({3 * forward + updates, updates, updates - forward, link, link_seconds, cpu});
+      changes += balance.share() != share ? 1 : 0;
+    }
+    return changes;
+  }
+};
 
 }  // namespace
 
@@ -144,37 +159,36 @@ TEST_CASE("AdamW goes on to the same bits after a refused allocation or copy") {
   CHECK(nth > 4);
 }
 
-TEST_CASE("the search for the CPU's share ends near the balance of the link and the CPU") {
-  // Nothing stalls.
-  CHECK(search_on(0.1, 0.8, 0.8).share() == 0);
-  // Beside the link, the CPU keeps all of its measured rate, most of it or half.
-  for (const double cpu_seconds : {0.8, 1.1, 1.6}) {
-    CHECK(search_on(0.4, 0.8, cpu_seconds).share() ==
-          Approx(0.4 / (0.4 + cpu_seconds)).epsilon(0.1));
-  }
-  CHECK(search_on(0.4, 0.8, 100).share() == 0);
+TEST_CASE("the CPU's share reaches the balance in one change, whatever the steps' sizes") {
+  const Machine machine{.cpu_seconds = GENERATE(0.5, 0.8, 1.6)};
+  const double most_forward = GENERATE(0.03, 0.15);
+  detail::CpuShareBalance balance;
+  // The first guess has the CPU's rate wrong.
+  balance.guess({.busy_link_seconds = 0.4, .link_seconds = 0.6, .cpu_seconds = 0.3});
+  CHECK(balance.share() == Approx(0.4 / 0.9));
+  CHECK(machine.train(balance, 6, 0.03, most_forward) == 1);
+  CHECK(balance.settled());
+  CHECK(balance.share() == Approx(machine.best_share()));
+  CHECK(machine.train(balance, 500, 0.03, most_forward, 0.1) == 0);
 }
 
-TEST_CASE("the search leaves out the shares that could gain under 3% of a step") {
-  detail::CpuShareSearch search;
-  search.record({1.92, 0.573, 0.059, 1.245, 1.53});
-  CHECK(search.share() == Approx(0.059 / 1.245));
-  search.record({1.93, 0.58, 0.07, 1.245, 1.53});
-  CHECK(search.finished());
-  CHECK(search.share() == 0);
+TEST_CASE("the CPU's share follows the machine and the need") {
+  detail::CpuShareBalance balance;
+  Machine().train(balance, 100, 0.1, 0.1);
+  const Machine slowed{.cpu_seconds = 2};
+  slowed.train(balance, 70, 0.1, 0.1);
+  CHECK(balance.share() == Approx(slowed.best_share()).epsilon(0.05));
+  slowed.train(balance, 70, 20, 20);
+  CHECK(balance.share() == 0);
+  CHECK(balance.settled());
 }
 
-TEST_CASE("where steps cannot be compared, the share that the rates gave stays") {
-  const bool tried = GENERATE(false, true);
-  detail::CpuShareSearch search;
-  search.record({1.0, 0.7, 0.6, 0.7, 0.7});
-  const double guess = search.share();
-  if (tried) search.record({0.7, 0.4, 0.3, 0.7, 0.7});
-  REQUIRE(guess > 0);
-  REQUIRE((search.share() != guess) == tried);
-  search.trust_rates();
-  CHECK(search.finished());
-  CHECK(search.share() == guess);
+TEST_CASE("the CPU gets no share for a stall under 3% of a step, and none that the RAM lacks") {
+  detail::CpuShareBalance balance;
+  for (int i = 0; i < 5; ++i) balance.record({1.92, 0.573, 0.05, 0.57, 1.245, 1.53});
+  CHECK(balance.share() == 0);
+  for (int i = 0; i < 50; ++i) balance.record({1.0, 0.7, 0.6, 0.7, 0.7, 0.7}, 0.1);
+  CHECK(balance.share() == 0.1);
 }
 
 TEST_CASE("a trace's times are settled only once those of a steady iteration have arrived") {

@@ -229,6 +229,23 @@ TEST_CASE("the slack grows with the strain of steady iterations, within bounds")
   CHECK(slack.usable_bytes() == kCard);
 }
 
+TEST_CASE("the slack shrinks after a calm, and waits longer once it had to grow back") {
+  constexpr std::int64_t kCard = 10'000 * kMiB;
+  detail::Slack slack;
+  const auto percent_after = [&](int iterations, std::int64_t strain) {
+    for (int i = 0; i < iterations; ++i) slack.update(kCard, strain, true, [] { return kCard; });
+    return std::lround(100.0 * static_cast<double>(slack.bytes()) / kCard);
+  };
+  CHECK(percent_after(3, 9) == 10);
+  CHECK(percent_after(100, 1) == 10);
+  CHECK(percent_after(31, 0) == 10);
+  CHECK(percent_after(33, 0) == 8);
+  CHECK(percent_after(1, 3) == 9);
+  CHECK(percent_after(63, 0) == 9);
+  CHECK(percent_after(1, 0) == 8);
+  CHECK(percent_after(1000, 0) == 4);
+}
+
 TEST_CASE("the slack covers a page under a small cap, and asks the driver only after strain") {
   CHECK(detail::first_slack_bytes(300 * kMiB) == 24 * kMiB);
   CHECK(detail::first_slack_bytes(100 * kMiB) == 10 * kMiB);

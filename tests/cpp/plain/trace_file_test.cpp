@@ -125,6 +125,11 @@ TEST_CASE("a malformed trace is refused with the place and the cause") {
       {"\"bytes\":1000", "\"bytes\":9223372036854775807", "a tensor's bytes must be"},
       {"\"bytes\":1000", "\"size\":1000", "tensors[0] lacks \"bytes\""},
       {"[1,2]", "[1,5]", "tensors[5] packs the tensor 5"},
+      {"\"frees\"", R"("passes": [["nap","",0]], "frees")", "passes[0] needs a kind of"},
+      {"\"frees\"", R"("passes": [["step","",8]], "frees")", "passes[0] starts at use 8"},
+      {"\"frees\"", R"("recent": [[0,0,0]], "frees")", "takes the pass 0"},
+      {"\"frees\"", R"("recent": [[1,0,0]], "frees")", "recent[0] is of the iteration 1"},
+      {"\"frees\"", R"("passes": [["step","",0]], "recent": [[0,0,5]], "frees")", "0 to 4, not 5"},
       {"2000.0", "-2000.0", "a link rate must be"},
       {"3064", "0", "a limit must be above zero"},
   }));

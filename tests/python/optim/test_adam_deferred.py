@@ -44,7 +44,7 @@ def trained(device=None, steps=3, cpu_share=0.0, width=64, **limits):
 
 
 @pytest.mark.emulated
-def test_the_search_for_the_cpu_share_ends_and_changes_no_bit():
+def test_the_cpu_share_starts_at_once_settles_and_changes_no_bit():
     def wide(cpu_share):
         model = mlp(layers=10, width=1024).bfloat16()
         return model, AdamW(model.parameters(), max_grad_norm=0.1, cpu_share=cpu_share)
@@ -57,7 +57,7 @@ def test_the_search_for_the_cpu_share_ends_and_changes_no_bit():
             train(model, optimizer, 1)
             shares.append(optimizer.cpu_share)
         assert not optimizer._core.tuning
-    assert shares[0] == 0 < max(shares)
+    assert min(shares) > 0
 
     plain = wide(0)
     for _ in shares:

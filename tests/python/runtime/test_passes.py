@@ -1,5 +1,6 @@
 """Loops whose iterations differ in their passes, or that have no iterations."""
 
+import contextlib
 import random
 
 import pytest
@@ -131,17 +132,78 @@ def test_inference_needs_no_end_of_an_iteration(device, calls):
             assert twinmem.replay(rt.trace).move_volume == moved_by(10)
 
 
+def test_two_optimizers_in_turn_are_steady(device):
+    """As in a GAN, whose critic takes three steps for each of the generator's."""
+
+    def run(manage):
+        pair = nn.ModuleList([mlp(), mlp()]).to(TORCH_DEVICE)
+        generator, critic = pair
+        optimizers = [torch.optim.AdamW(each.parameters()) for each in pair]
+        limit = weight_bytes(pair)
+        with manage(pair, device=device, model_data_limit=limit) as rt:
+            for optimizer in optimizers if rt else []:
+                rt.manage_optimizer(optimizer)
+            for i in range(40):
+                turn = int(i % 4 != 3)
+                with torch.set_grad_enabled(turn == 0):
+                    made = generator(torch.randn(8, 64).to(TORCH_DEVICE))
+                pair.zero_grad()
+                critic(made).square().mean().backward()
+                optimizers[turn].step()
+            return snapshot(pair), rt and rt.history
+
+    expected, _ = run(lambda *_, **__: contextlib.nullcontext())
+    weights, history = run(twinmem.manage)
+    assert_same_bits(weights, expected)
+    assert all(stats.steady for stats in history[-6:])
+
+
+@each_optimizer
+def test_random_counts_move_little_more_than_regular_loops_and_replay_agrees(device, kind):
+    def moved_by(counts):
+        model = mlp().to(TORCH_DEVICE)
+        optimizer = kind(model.parameters())
+        with twinmem.manage(model, optimizer, device, model_data_limit=weight_bytes(model)) as rt:
+            for count in counts:
+                step(model, optimizer, count)
+            return [stats.move_volume for stats in rt.history], rt.trace
+
+    regular = {count: moved_by([count] * 7)[0][-1] for count in (1, 2, 3)}
+    moved, trace = moved_by(COUNTS[:16] * 3)
+    assert sum(moved[-32:]) <= 1.1 * sum(regular[count] for count in COUNTS[:16] * 2)
+    assert len(trace.recent) == 32
+    assert twinmem.replay(trace).move_volume == pytest.approx(sum(moved[-32:]) / 32, rel=0.01)
+
+
 @pytest.mark.emulated
-def test_the_cpu_share_of_steps_that_differ_comes_from_the_rates_and_stays():
-    model = mlp(layers=10, width=1024).bfloat16()
+def test_smaller_batches_get_the_room_that_they_leave(device):
+    def moved_by(rows):
+        model = mlp(layers=12, width=128)
+        optimizer = AdamW(model.parameters())
+        options = {"memory_limit": "4MiB", "activations": "resident"}
+        with twinmem.manage(model, optimizer, device, **options) as rt:
+            for each in rows:
+                step(model, optimizer, loss_of=lambda model, each=each: mlp_loss(model, each))
+            assert rt.last_iteration.steady
+            assert twinmem.replay(rt.trace).move_volume == rt.last_iteration.move_volume
+            return rt.last_iteration.move_volume
+
+    assert moved_by([128] * 5 + [2] * 9) == moved_by([2] * 6) == 0 < moved_by([2] * 5 + [128] * 6)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("loop", ["sizes vary", "generation comes between"])
+def test_the_cpu_share_of_steps_that_differ_settles(loop):
+    model = mlp(layers=6, width=1024).bfloat16()
     optimizer = AdamW(model.parameters())
     slow_link = twinmem.Device("emulated", bytes_per_second=4e8)
-    shares = []
-    with twinmem.manage(model, optimizer, slow_link, model_data_limit="64MB"):
-        while optimizer._core.tuning and len(shares) < 30:
-            rows = 2 if len(shares) % 2 else 16
-            step(model, optimizer, loss_of=lambda model, rows=rows: mlp_loss(model, rows))
-            shares.append(optimizer.cpu_share)
+    with twinmem.manage(model, optimizer, slow_link, model_data_limit="18MB") as rt:
+        for count in COUNTS:
+            if loop == "generation comes between":
+                infer(model, count)
+            step(model, optimizer, loss_of=lambda model, count=count: mlp_loss(model, 4 * count))
+            if not optimizer._core.tuning:
+                break
         assert not optimizer._core.tuning
-    assert shares[-1] > 0
-    assert set(shares) == {0, shares[-1]}
+        assert min(stats.cpu_share for stats in rt.history) > 0
+        assert rt.last_iteration.cpu_share == optimizer.cpu_share

@@ -198,6 +198,32 @@ def test_a_loop_that_never_repeats_is_named(job):
     assert runtime.report().bottleneck == "an order of uses that changes"
 
 
+def test_the_page_draws_passes_host_memory_and_the_cpu_share(device, tmp_path):
+    model = mlp()
+    optimizer = twinmem.optim.AdamW(model.parameters(), cpu_share=0.5)
+    with twinmem.manage(model, optimizer, device, model_data_limit=weight_bytes(model)) as runtime:
+        for passes in [3, 1, 2] * 4:
+            with torch.no_grad():
+                for _ in range(passes):
+                    mlp_loss(model)
+            train(model, optimizer, mlp_loss, steps=1)
+        report = runtime.report()
+    assert "which differ in their passes" in str(report)
+    report.save_html(tmp_path / "page.html")
+    page = Page(tmp_path / "page.html")
+    assert page.tags["polyline"] == 2
+    assert {"Passes", "Inference", "Forward and backward", "Step"} <= set(page.texts)
+    assert "The share of the updates that ran on the CPU" in page.texts
+
+
+def test_inference_is_not_told_to_checkpoint(tmp_path):
+    path = tmp_path / "trace.json"
+    layers(0.001, non_model_bytes=6 * GB).save(path)
+    assert "checkpointing" in twinmem.report(path, memory_limit=10 * GB).advice
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"passes": [["inference", "", 0]]}))
+    assert "Shorter inputs" in twinmem.report(path, memory_limit=10 * GB).advice
+
+
 def test_statistics_flatten_to_numbers(job):
     runtime, model, optimizer = job
     train(model, optimizer, mlp_loss, steps=3)

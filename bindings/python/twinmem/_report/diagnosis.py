@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from twinmem._core import Trace, format_bytes
 from twinmem._errors import OutOfMemoryError
@@ -25,6 +26,8 @@ NOTABLE = 0.05
 _SLOW_LINK = 10e9
 _LOWER_LIMITS = (0.75, 0.5, 0.25)
 _HIGHER_LIMIT = 1.25
+# By this iteration, a loop that repeats itself has been traced and has kept to the trace.
+_SETTLING_ITERATIONS = 4
 
 
 def format_seconds(seconds: float) -> str:
@@ -122,6 +125,36 @@ def _updates_after_backward(trace: Trace) -> bool:
     return bool(state) and ("gradient", "create") in uses[: state[0]]
 
 
+def _only_infers(trace: Trace) -> bool:
+    kinds = {each.kind for each in trace.passes}
+    return "inference" in kinds and not kinds & {"training", "step"}
+
+
+def measured_finding(
+    history: Sequence[Mapping[str, Any]], result: ReplayResult, policy: str
+) -> tuple[str, str] | None:
+    """A bottleneck that the last iterations show and a replay cannot, with its advice."""
+    recent = history[_SETTLING_ITERATIONS - 1 :][-_SETTLING_ITERATIONS:]
+    if not recent:
+        return None
+    if not any(stats["steady"] or not stats["move_volume"] for stats in recent):
+        return "an order of uses that changes", (
+            "The model chooses a part of its path anew in each iteration, and that part is fetched "
+            "only when it is needed. With more tokens in a batch, more experts are used each time."
+            if policy == "auto"
+            else 'Iterations do not repeat, so less is fetched ahead. Use the policy "auto", which '
+            "allows for any number of passes in a step, or keep that number the same."
+        )
+    share = recent[-1]["cpu_share"]
+    unseen = min(stats["stall_seconds"] for stats in recent) - result.stall_seconds
+    if share and bottleneck(result) == COMPUTE and unseen > NOTABLE * result.step_seconds:
+        return "the updates on the CPU", (
+            f'The CPU has {share:.0%} of the updates. Leave cpu_share at "auto", and accumulate '
+            "gradients over more batches: the updates run once a step, however many tokens that has."
+        )
+    return None
+
+
 def advise(
     trace: Trace,
     result: ReplayResult,
@@ -160,6 +193,11 @@ def advise(
             "hides the copies of its state."
         )
     if name == "memory_limit" and 2 * max(trace.non_model_bytes) > size:
+        if _only_infers(trace):
+            return (
+                f"Activations and caches take {format_bytes(max(trace.non_model_bytes))} of the "
+                "limit. Shorter inputs or a smaller batch leave more of it to the weights."
+            )
         return (
             f"Activations take {format_bytes(max(trace.non_model_bytes))} of the limit. "
             + ("Use" if trace.recomputes else "Turn on activation checkpointing, or use")
@@ -180,5 +218,10 @@ def advise(
         return (
             "Accumulate gradients over more batches: the optimizer's state moves once a step, "
             "however many tokens that has."
+        )
+    if not _only_infers(trace) and sum(each.kind == "inference" for each in trace.passes) > 2:
+        return (
+            "Generate or evaluate in larger batches: the weights move once for each forward "
+            "between two steps, however small that is."
         )
     return "Use more tokens in a batch: the weights move once a pass, and more compute hides that."

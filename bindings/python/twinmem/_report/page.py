@@ -16,7 +16,15 @@ from twinmem._traces import Span, Timeline
 _WIDTH = 900
 _LEFT = 112
 _MOST_ROWS = 2000
+_LINE_HEIGHT = 110
 _LAYERS = {**KINDS, "rest": "Activations in use and other memory"}
+_PASSES = {
+    "outside": "Before the forward",
+    "inference": "Inference",
+    "training": "Forward and backward",
+    "after_backward": "After backward",
+    "step": "Step",
+}
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2026; --faint: #5c6570; --line: #d9dde2; --paper: #fff;
@@ -34,6 +42,7 @@ dd { margin: 0; font-size: 19px; }
 .wide { overflow-x: auto; } svg { display: block; width: 100%; min-width: 720px; }
 svg text { font-size: 12px; fill: var(--faint); } svg line { stroke: var(--line); }
 svg .limit { stroke: var(--stall); stroke-dasharray: 6 4; } svg .row:hover { fill: var(--ink); }
+svg .inside text { fill: var(--ink); } svg polyline { fill: none; stroke: var(--weight); }
 .key { margin-right: 16px; white-space: nowrap; }
 .key i { display: inline-block; width: 10px; height: 10px; margin-right: 5px; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }
@@ -94,6 +103,10 @@ class _Plots:
         self._kinds = [tensor.kind.value for tensor in self._tensors]
         self._fixed_bytes = trace.fixed_bytes
         self._timeline = timeline
+        closing = [index for index, use in enumerate(trace.uses) if use.adjusts]
+        ends = [0.0, *(period.end_seconds for period in timeline.periods)]
+        starts = [ends[bisect.bisect_left(closing, each.start)] for each in trace.passes]
+        self._passes = list(zip(trace.passes, starts, [*starts[1:], ends[-1]], strict=False))
         self._seconds = max(timeline.periods[-1].end_seconds, 1e-9)
 
     def _x(self, seconds: float) -> float:
@@ -178,6 +191,18 @@ class _Plots:
             parts.append(_text(_WIDTH, y - 10, f"{name} {format_bytes(size)}"))
         return _legend(shown) + _svg("Device memory over the iteration", height, parts)
 
+    def _pass_lane(self, y: float) -> Iterator[str]:
+        yield _text(-8, y + 9, "Passes")
+        for each, start, end in self._passes:
+            name = _PASSES[each.kind] + (f" of {each.module}" if each.module else "")
+            left, width = self._x(start), max(self._x(end - start) - 1, 0.5)
+            yield (
+                f'<path class="rest" d="M{left:.2f} {y}h{width:.2f}v18H{left:.2f}z">'
+                f"<title>{html.escape(name)}</title></path>"
+            )
+            if width > 7 * len(name):
+                yield f'<g class="inside">{_text(left + width / 2, y + 9, name, "middle")}</g>'
+
     def lanes(self) -> str:
         timeline = self._timeline
 
@@ -192,7 +217,10 @@ class _Plots:
             "To the device": by_kind(timeline.fetches),
             "To the host": by_kind(timeline.write_backs),
         }
-        parts = list(self._time_axis(24 * len(lanes)))
+        height = 24 * (len(lanes) + bool(self._passes))
+        parts = list(self._time_axis(height))
+        if self._passes:
+            parts += self._pass_lane(24 * len(lanes))
         for row, (label, layers) in enumerate(lanes.items()):
             parts.append(_text(-8, 24 * row + 9, label))
             parts += [
@@ -200,7 +228,7 @@ class _Plots:
                 for name, spans in layers.items()
                 if spans
             ]
-        return _svg("Compute, stalls and copies", 24 * len(lanes), parts)
+        return _svg("Compute, stalls and copies", height, parts)
 
     def tensors(self) -> str:
         spans: dict[int, list[tuple[float, float]]] = {}
@@ -264,6 +292,36 @@ def _volumes(figures: Mapping[str, Any], history: Sequence[Mapping[str, Any]]) -
     return f'<p class="note">{note}</p>{legend}' + _svg("Move volume per iteration", height, parts)
 
 
+def _line(label: str, axis: Iterable[str], shares: Sequence[float]) -> str:
+    """Draws a share of the height for each iteration, above the same places as `_volumes`."""
+    width = _WIDTH / max(len(shares), 12)
+    points = " ".join(
+        f"{(place + side) * width:.2f},{_LINE_HEIGHT * (1 - share):.1f}"
+        for place, share in enumerate(shares)
+        for side in (0, 1)
+    )
+    line = f'<polyline stroke-width="2" points="{points}"/>'
+    return f'<p class="note">{label}</p>' + _svg(label, _LINE_HEIGHT, [*axis, line])
+
+
+def _host(history: Sequence[Mapping[str, Any]]) -> str:
+    most = 1.05 * max(1, *(stats["peak_host_bytes"] for stats in history))
+    plots = _line(
+        "Pinned host memory in each iteration",
+        _byte_axis(most, _LINE_HEIGHT),
+        [stats["peak_host_bytes"] / most for stats in history],
+    )
+    shares = [stats["cpu_share"] for stats in history]
+    if any(shares):
+        levels = {share: _LINE_HEIGHT * (1 - share) for share in (0, 0.25, 0.5, 0.75, 1)}
+        axis = (
+            f'<line x1="0" x2="{_WIDTH}" y1="{y}" y2="{y}"/>{_text(-8, y, f"{share:.0%}")}'
+            for share, y in levels.items()
+        )
+        plots += _line("The share of the updates that ran on the CPU", axis, shares)
+    return plots
+
+
 def _policies(figures: Mapping[str, Any]) -> str:
     longest = max(1e-9, *(each["step_seconds"] for each in figures["policies"].values()))
     bound, rows = figures["lower_bound_bytes"], []
@@ -318,6 +376,7 @@ def render(
         + _table(["", "On the device", "Moves each step", "On the host"], homes)
         + f"<p>{activations_text(figures['activations'])}</p>",
         "Move volume per iteration": _volumes(figures, history),
+        **({"The host": _host(history)} if history else {}),
         "Policies that keep the limit": _policies(figures),
     }
     return "\n".join(

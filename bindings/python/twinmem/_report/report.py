@@ -21,6 +21,7 @@ from twinmem._report.diagnosis import (
     format_seconds,
     homes,
     homes_text,
+    measured_finding,
 )
 from twinmem._traces import (
     PathLike,
@@ -35,8 +36,6 @@ from twinmem._traces import (
 __all__ = ["Report", "report"]
 
 _COMPARED = ("auto", "gemini", "lru", "static", "cpu", "cuda")
-# By this iteration, a loop that repeats itself has been traced and has kept to the trace.
-_SETTLING_ITERATIONS = 4
 _FIGURES = (
     "h2d_bytes",
     "d2h_bytes",
@@ -93,19 +92,14 @@ class Report:
             changed: dict[str, Any] = {**self._limits, name: size}
             return replay(trace, **changed, bytes_per_second=bytes_per_second)
 
-        recent = self._history[_SETTLING_ITERATIONS - 1 :][-_SETTLING_ITERATIONS:]
-        if recent and not any(stats["steady"] or not stats["move_volume"] for stats in recent):
-            self.bottleneck = "an order of uses that changes"
-            self.advice = (
-                "Iterations do not repeat, so less is fetched ahead. Unless the model chooses its "
-                "own path, use the policy auto, which allows for any number of passes in a step. "
-                "With another policy, keep that number the same."
-            )
-        else:
-            self.bottleneck = bottleneck(self._result)
-            self.advice = advise(
+        self.bottleneck, self.advice = measured_finding(
+            self._history, self._result, self._policy
+        ) or (
+            bottleneck(self._result),
+            advise(
                 trace, self._result, self._policies, (name, self._limits.get(name, 2**60)), at_limit
-            )
+            ),
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """All that the summary says, ready for JSON. Only `measured` is not from the replay."""
@@ -150,6 +144,13 @@ class Report:
             )
         if activations := activations_text(activation_figures(self._trace, result)):
             lines.append(activations)
+        if count := len(self._trace.recent):
+            lines.append(
+                f"The figures are means over the last {count} iterations, which differ in their "
+                "passes or batches. The plots show the longest."
+                if count > 1
+                else "The figures are for the passes and batches of the last iteration."
+            )
         if not self._trace.timed:
             lines.append("The trace has no compute times, so a step is its stalls alone.")
         return "\n".join([*lines, "", homes_text(homes(self._trace, self._timeline))])

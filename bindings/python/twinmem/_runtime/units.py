@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from twinmem import _core
-from twinmem._leaves import is_wrapper, named_leaves
+from twinmem._leaves import Named, is_wrapper, named_leaves
 from twinmem._tensors import tensors_in
 from twinmem._torch.internals import parameter_table
 from twinmem._torch.patches import Undoable, patch_method
@@ -54,6 +54,15 @@ class Hook:
         return getattr, (contextlib.nullcontext(), "__exit__")
 
 
+def _take_apart(name: str, weight: torch.Tensor, owner: nn.Module) -> tuple[Named, Named]:
+    """The tensors that a forward uses for `weight`, and those that the runtime is to manage."""
+    inside = named_leaves(name, weight, owner)
+    # `functional_call` lends a module other tensors, which stay the caller's.
+    if not isinstance(weight, nn.Parameter):
+        return inside, []
+    return inside, [*inside, (name, weight)] if is_wrapper(weight) else inside
+
+
 class _Calls(threading.local):
     def __init__(self) -> None:
         self.open: list[_core.UnitCall | None] = []
@@ -75,10 +84,12 @@ class Unit:
         # The model's hooks keep the runtime alive, whether or not the user keeps it.
         self._runtime = runtime
         owners = module.named_modules(prefix=name) if whole else [(name, module)]
-        slots = [(prefix, owner, key) for prefix, owner in owners for key in _keys(owner)]
         # Parameters are looked up at each call, since an assignment can replace them.
-        self._slots = [(owner, parameter_table(owner), key) for _, owner, key in slots]
-        self._names = [f"{prefix}.{key}" if prefix else key for prefix, _, key in slots]
+        self._slots = [
+            (parameter_table(owner).get, key, f"{prefix}.{key}" if prefix else key, owner)
+            for prefix, owner in owners
+            for key in _keys(owner)
+        ]
         self._pin_backward = type(module) is not nn.Embedding
         self._calls = _Calls()
         settle = self._settle if is_root else None
@@ -99,17 +110,7 @@ class Unit:
     def _enter(self, _inputs: object) -> None:
         calls = self._calls.open
         calls.append(None)
-        used, own = [], []
-        for (owner, owned, key), name in zip(self._slots, self._names, strict=True):
-            if (weight := owned.get(key)) is None:
-                continue
-            inside = named_leaves(name, weight, owner)
-            used += inside
-            # `functional_call` lends a module other tensors, which stay the caller's.
-            if isinstance(weight, nn.Parameter):
-                own += [*inside, (name, weight)] if is_wrapper(weight) else inside
-        self._core.take_weights([weight for _, weight in own], [name for name, _ in own])
-        calls[-1] = self._core.enter_unit([leaf for _, leaf in used], self._name)
+        calls[-1] = self._core.enter_module(self._slots, self._name, nn.Parameter, _take_apart)
 
     def _leave(self, _inputs: object, output: Any) -> None:
         call = self._calls.open.pop() if self._calls.open else None
