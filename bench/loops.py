@@ -37,7 +37,7 @@ class Sizes:
     flux: str = "12B"
     flux_limit_bytes: int = 6 * GIB
     #: The fixed shares that the automatic one is compared with.
-    shares: tuple[float, ...] = (0.22, 0.3, 0.38)
+    shares: tuple[float, ...] = (0.3, 0.38, 0.46)
 
 
 TINY = Sizes("tiny", GIB, 256, "tiny", 10**7, "tiny", "tiny", 10**6, (0.3,))
@@ -135,7 +135,7 @@ def decoding_when_all_fits(sizes: Sizes) -> Runs:
         plain, model = (shapes.llama(sizes.fitting, checkpointing=False).eval() for _ in range(2))
 
         def timed(each: nn.Module) -> float:
-            return [_seconds_per_token(each, tokens) for tokens in (8, 32)][-1]
+            return [_seconds_per_token(each, tokens) for tokens in (24, 32)][-1]
 
         times: dict[str, list[float]] = {"plain_seconds": [], "pass_seconds": []}
         for _ in range(5):

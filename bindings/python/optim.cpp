@@ -139,6 +139,14 @@ void bind_cpu_share(py::module_& module) {
       .def(py::init<>())
       .def_property_readonly("share", &CpuShareBalance::share)
       .def_property_readonly("settled", &CpuShareBalance::settled)
+      .def("link_bytes_saved", &CpuShareBalance::link_bytes_saved)
+      .def(
+          "guess",
+          [](CpuShareBalance& balance, double busy_link, double link, double cpu) {
+            balance.guess(
+                {.busy_link_seconds = busy_link, .link_seconds = link, .cpu_seconds = cpu});
+          },
+          "busy_link_seconds"_a, "link_seconds"_a, "cpu_seconds"_a)
       .def(
           "record",
           [](CpuShareBalance& balance, double step, double updates, double stall, double busy_link,

@@ -14,7 +14,9 @@ constexpr std::int64_t kRoomGainDivisor = 32;
 /// halves with each time.
 constexpr std::int64_t kFirstCautionDivisor = 512;
 constexpr std::int64_t kLastCautionDivisor = 32;
-/// Even one plan for more uses than this would be a noticeable pause.
+/// A search for more uses than the first, or even one plan for more than the second, would be a
+/// noticeable pause.
+constexpr std::size_t kMostUsesSearchedInline = 2'000;
 constexpr std::size_t kMostUsesPlannedInline = 40'000;
 
 bool same_work(const Trace& a, const Trace& b) {
@@ -56,9 +58,10 @@ bool Replanning::review(const PlacementContext& context) {
   for (std::size_t i = 0; i < trace_->uses.size(); ++i) {
     if (trace_->uses[i].adjusts) room.push_back(on_all.room_beside(trace_->non_model_bytes[i]));
   }
+  const bool outgrown = afresh || shrunk(room);
   if (afresh) {
     shrinkings_ = 0;
-  } else if (shrunk(room)) {
+  } else if (outgrown) {
     ++shrinkings_;
   } else if (timetable() == nullptr ||
              (!provisional_ && !grown(room) && same_pace(*old, *trace_))) {
@@ -71,24 +74,33 @@ bool Replanning::review(const PlacementContext& context) {
         std::max(kFirstCautionDivisor >> std::min(shrinkings_ - 2, 16), kLastCautionDivisor);
     for (std::int64_t& bytes : room) bytes -= bytes / divisor;
   }
-  const bool quick = new_work && (old || !first_);
+  const std::size_t uses = trace_->uses.size();
+  const auto task = [&](Effort effort) {
+    return std::packaged_task<Timetable()>([trace = trace_, room, effort,
+                                            gaps = new_work ? nullptr : timetable_->gaps,
+                                            model_data_bytes = limits_.model_data_bytes] {
+      return Timetable(*trace, gaps ? gaps : std::make_shared<Gaps>(*trace), room, effort,
+                       model_data_bytes);
+    });
+  };
+  const bool searches_aside = uses > kMostUsesSearchedInline;
+  const bool quick = searches_aside || (new_work && (old || !first_));
   // A trace with no times is planned again anyway, when they arrive.
-  provisional_ = quick && !trace_->period_seconds.empty();
-  std::packaged_task<Timetable()> plan([trace = trace_, room = std::move(room), quick,
-                                        gaps = new_work ? nullptr : timetable_->gaps,
-                                        model_data_bytes = limits_.model_data_bytes] {
-    return Timetable(*trace, gaps ? gaps : std::make_shared<Gaps>(*trace), room,
-                     quick ? Effort::Quick : Effort::Search, model_data_bytes);
-  });
-  coming_ = plan.get_future();
-  if (trace_->uses.size() > kMostUsesPlannedInline) {
-    // The task owns all that it reads, so nothing ever has to wait for it to end.
-    std::thread(std::move(plan)).detach();
-    return false;
+  provisional_ = quick && !searches_aside && !trace_->period_seconds.empty();
+  const bool at_once = !searches_aside || (outgrown && uses <= kMostUsesPlannedInline);
+  if (at_once) {
+    auto plan = task(quick ? Effort::Quick : Effort::Search);
+    plan();
+    timetable_ = plan.get_future().get();
   }
-  plan();
-  timetable_ = coming_.get();
-  return true;
+  coming_ = {};
+  if (searches_aside && (!at_once || timetable() != nullptr)) {
+    auto search = task(Effort::Search);
+    coming_ = search.get_future();
+    // The task owns all that it reads, so nothing ever has to wait for it to end.
+    std::thread(std::move(search)).detach();
+  }
+  return at_once;
 }
 
 bool Replanning::shrunk(const std::vector<std::int64_t>& room) const {

@@ -12,8 +12,9 @@ namespace twinmem::detail {
 
 /// Keeps a timetable up to date with a trace whose uses stay the same, and with the limits.
 ///
-/// A long trace is planned on another thread. Its timetable takes over when the next iteration
-/// begins, however soon it was ready, so that what moves never depends on the speed of a thread.
+/// A long trace is searched on another thread, while the old plan or a quick one serves. The result
+/// takes over when the next iteration begins, however soon it was ready, so that what moves never
+/// depends on the speed of a thread.
 class Replanning {
  public:
   /// Only the `first` trace of a policy is searched at once. Another may not come again.

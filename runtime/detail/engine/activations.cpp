@@ -95,6 +95,10 @@ std::int64_t Engine::drop_cheap_results(std::int64_t bytes) {
   return freed;
 }
 
+void Engine::expect_growth(std::int64_t bytes) {
+  most_model_bytes_ = std::max(most_model_bytes_, residency_.model_data().bytes() + bytes);
+}
+
 KeepingRoom Engine::keeping_room() const {
   const PlacementLimits now = limits();
   const std::int64_t model_bytes = std::max(most_model_bytes_, residency_.model_data().bytes());

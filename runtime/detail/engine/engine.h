@@ -198,6 +198,8 @@ class Engine final : public BlockOwner,
   void give_back(const c10::Storage& storage);
   void count_kept(std::int64_t bytes) { accounts_.count_kept(bytes); }
   void note_recomputation() { residency_.note_recomputation(); }
+  /// Says that the model data is going to grow, so that no result is kept in its room.
+  void expect_growth(std::int64_t bytes);
   /// The room for kept results, by the peaks so far. It leaves the host's part at zero.
   [[nodiscard]] KeepingRoom keeping_room() const;
   /// Whether all that exists now, wherever it is, would take most of the device.

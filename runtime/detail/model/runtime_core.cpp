@@ -135,6 +135,7 @@ void RuntimeCore::check_training(const Growth& growth, std::int64_t op_bytes,
   engine_->check_limit(needed, text("one op of the optimizer needs ", format_bytes(needed),
                                     " to update ", data_.name_of(weight)));
   engine_->check_total(growth);
+  engine_->expect_growth(growth.bytes);
 }
 
 void RuntimeCore::watch_gradient(const at::Tensor& weight, const std::string& weight_name) {

@@ -13,6 +13,11 @@ constexpr std::int64_t kLeastCpuElements = 1 << 18;
 constexpr double kLeastGain = 0.03;
 /// The link is hidden if it is busy for this part of the compute beside it.
 constexpr double kHiddenLinkShare = 0.8;
+/// The link's time varies more than the CPU's, with the batch and the layout. So at the balance it
+/// is only this part of the CPU's.
+constexpr double kLinkBesideCpu = 0.85;
+/// Work that goes back to the link slows the CPU, which takes this part of the gain away.
+constexpr double kLostToContention = 0.5;
 /// Each change takes twice the samples of the one before, up to this, so noise soon stops moving
 /// it.
 constexpr std::size_t kMostSamples = 32;
@@ -46,9 +51,18 @@ std::vector<std::size_t> choose_for_cpu(std::span<const std::int64_t> elements, 
   return chosen;
 }
 
+double CpuShareBalance::link_bytes_saved(double state_bytes, double weight_bytes,
+                                         double fetched_bytes) const {
+  return std::max({state_bytes, fetched_bytes / (1.01 - share_) - weight_bytes, 1.0});
+}
+
 double CpuShareBalance::balance(const CpuShareSample& sample) const {
-  return share_ + (sample.busy_link_seconds - share_ * sample.cpu_seconds) /
-                      (sample.link_seconds + sample.cpu_seconds);
+  const double busy_cpu_seconds = share_ * sample.cpu_seconds;
+  const double change = (sample.busy_link_seconds - kLinkBesideCpu * busy_cpu_seconds) /
+                        (sample.link_seconds + kLinkBesideCpu * sample.cpu_seconds);
+  // Less work for the CPU gains nothing while something else, such as launching, takes longer.
+  const bool cpu_is_last = busy_cpu_seconds >= kLinkBesideCpu * sample.update_seconds;
+  return share_ + (cpu_is_last ? change : std::max(change, 0.0));
 }
 
 double CpuShareBalance::need(const CpuShareSample& sample) const {
@@ -79,8 +93,9 @@ void CpuShareBalance::record(const CpuShareSample& sample, double most_share) {
   const double best =
       std::clamp(std::min(balanced, needed), 0.0, std::clamp(most_share, share_, 1.0));
   const double step_seconds = over_samples([](const auto& each) { return each.step_seconds; }, 0.5);
-  const double gain_seconds =
-      best > share_ ? (best - share_) * sample.link_seconds : (share_ - best) * sample.cpu_seconds;
+  const double gain_seconds = best > share_
+                                  ? (best - share_) * sample.link_seconds
+                                  : (share_ - best) * sample.cpu_seconds * (1 - kLostToContention);
   // A share that is not needed at all gives its RAM back, even if that gains no time.
   settled_ = gain_seconds < kLeastGain * step_seconds && (best > 0 || share_ == 0);
   if (settled_) {

@@ -11,7 +11,7 @@
 // ~~~~~~~~~~~~~~~~~~~~~~
 // A step's updates run under the next forward. The link brings the state of most weights, while the
 // CPU updates the others. The forward ends when the slower of the two does, so the best share is
-// the *balance*, at which both are busy for equally long. But the CPU's share costs cores and RAM,
+// the *balance*, at which both are busy for about as long. But the CPU's share costs cores and RAM,
 // so it is no more than the *need*: what it takes for compute not to wait.
 //
 // Neither side's time depends on the batch, so steps of any size can be compared, and no share has
@@ -52,6 +52,10 @@ class TWINMEM_API CpuShareBalance {
   [[nodiscard]] double share() const { return share_; }
   /// Whether the latest samples have confirmed the share.
   [[nodiscard]] bool settled() const { return settled_; }
+  /// What all of the updates on the CPU would keep off the link. That is `state_bytes`, the sum of
+  /// `detail::link_bytes_saved`, unless `fetched_bytes` show that weights and gradients stream too.
+  [[nodiscard]] double link_bytes_saved(double state_bytes, double weight_bytes,
+                                        double fetched_bytes) const;
   /// Starts from the rates alone, before any update has run. It takes the sample's last three
   /// figures, as they would be with no share.
   void guess(const CpuShareSample& sample, double most_share = 1);

@@ -18,6 +18,8 @@ constexpr std::int64_t kMostSampleElements = std::int64_t{48} << 20;
 constexpr std::int64_t kMostProbeBytes = std::int64_t{16} << 20;
 /// The first iteration at a share has no plan for it, and the second starts from the wrong layout.
 constexpr std::int64_t kStepsBeforeTiming = 2;
+/// An iteration that left its plan is no sample, unless so many in a row have.
+constexpr std::int64_t kSamplesOfUnsteadyLoop = 4;
 /// They pile up if steps end no iteration.
 constexpr std::size_t kMostOpenTimings = 8;
 
@@ -72,12 +74,11 @@ double CpuShareTuner::cpu_seconds(const CpuWorkload& workload) {
   return static_cast<double>(workload.elements) / cpu_elements_per_second_;
 }
 
-/// Where weights and gradients stream too, an update on the CPU saves more than its state.
 double CpuShareTuner::link_bytes_saved(const CpuWorkload& workload,
                                        std::int64_t fetched_bytes) const {
-  const double with_no_share = static_cast<double>(fetched_bytes) / (1.01 - balance_.share());
-  return std::max({static_cast<double>(workload.link_bytes),
-                   with_no_share - static_cast<double>(workload.weight_bytes), 1.0});
+  return balance_.link_bytes_saved(static_cast<double>(workload.link_bytes),
+                                   static_cast<double>(workload.weight_bytes),
+                                   static_cast<double>(fetched_bytes));
 }
 
 /// The CPU's weights and gradients are on the host too. They may take half of what is free there.
@@ -118,11 +119,11 @@ void CpuShareTuner::guess(Engine& engine, const CpuWorkload& workload) {
 void CpuShareTuner::read_timing(Engine& engine, Timing& timing, const CpuWorkload& workload) {
   const double link_rate = timing.device->streams().bytes_per_second(Stream::ToDevice);
   const double update_seconds = timing.updates.lap_seconds().at(0);
-  double stall_seconds = 0;
-  for (const IterationStats& stats : engine.statistics().history()) {
-    if (stats.iteration == timing.iteration) stall_seconds = stats.stall_seconds();
-  }
-  if (link_rate == 0) return;
+  const auto& history = engine.statistics().history();
+  const auto timed = std::ranges::find(history, timing.iteration, &IterationStats::iteration);
+  if (timed == history.end() || link_rate == 0) return;
+  unsteady_samples_ = timed->steady ? 0 : unsteady_samples_ + 1;
+  if (!timed->steady && unsteady_samples_ <= kSamplesOfUnsteadyLoop) return;
   if (const std::int64_t nanoseconds = timing.effort->nanoseconds; nanoseconds > 0) {
     cpu_elements_per_second_ =
         1e9 * static_cast<double>(timing.effort->elements) / static_cast<double>(nanoseconds);
@@ -130,7 +131,7 @@ void CpuShareTuner::read_timing(Engine& engine, Timing& timing, const CpuWorkloa
   const CpuShareSample sample{
       .step_seconds = timing.step.lap_seconds().at(0),
       .update_seconds = update_seconds,
-      .stall_seconds = std::min(stall_seconds, update_seconds),
+      .stall_seconds = std::min(timed->stall_seconds(), update_seconds),
       .busy_link_seconds = static_cast<double>(timing.fetched_bytes) / link_rate,
       .link_seconds = link_bytes_saved(workload, timing.fetched_bytes) / link_rate,
       .cpu_seconds = cpu_seconds(workload)};

@@ -65,6 +65,7 @@ class CpuShareTuner {
   /// The oldest first. The device has not finished them yet.
   std::deque<Timing> timings_;
   std::int64_t steps_at_share_ = 0;
+  std::int64_t unsteady_samples_ = 0;
   /// Beside a busy link.
   double cpu_elements_per_second_ = 0;
   bool guessed_ = false;

@@ -64,7 +64,7 @@ struct Machine {
   double cpu_seconds = 0.8;
 
   [[nodiscard]] double best_share() const {
-    return streamed_seconds / (link_seconds + cpu_seconds);
+    return streamed_seconds / (link_seconds + 0.85 * cpu_seconds);
   }
   /// Returns how often the share changed.
   int train(detail::CpuShareBalance& balance, int steps, double least_forward, double most_forward,
@@ -160,12 +160,12 @@ TEST_CASE("AdamW goes on to the same bits after a refused allocation or copy") {
 }
 
 TEST_CASE("the CPU's share reaches the balance in one change, whatever the steps' sizes") {
-  const Machine machine{.cpu_seconds = GENERATE(0.5, 0.8, 1.6)};
+  const Machine machine{.cpu_seconds = GENERATE(0.6, 0.8, 1.6)};
   const double most_forward = GENERATE(0.03, 0.15);
   detail::CpuShareBalance balance;
   // The first guess has the CPU's rate wrong.
   balance.guess({.busy_link_seconds = 0.4, .link_seconds = 0.6, .cpu_seconds = 0.3});
-  CHECK(balance.share() == Approx(0.4 / 0.9));
+  CHECK(balance.share() == Approx(0.4 / (0.6 + 0.85 * 0.3)));
   CHECK(machine.train(balance, 6, 0.03, most_forward) == 1);
   CHECK(balance.settled());
   CHECK(balance.share() == Approx(machine.best_share()));
@@ -181,6 +181,14 @@ TEST_CASE("the CPU's share follows the machine and the need") {
   slowed.train(balance, 70, 20, 20);
   CHECK(balance.share() == 0);
   CHECK(balance.settled());
+}
+
+TEST_CASE("a pause of the launching thread does not lower the CPU's share") {
+  detail::CpuShareBalance balance;
+  balance.guess({.busy_link_seconds = 0.4, .link_seconds = 0.6, .cpu_seconds = 0.6});
+  const double share = balance.share();
+  for (int i = 0; i < 5; ++i) balance.record({0.65, 0.38, 0.07, 0.1, 0.6, 0.55});
+  CHECK(balance.share() == share);
 }
 
 TEST_CASE("the CPU gets no share for a stall under 3% of a step, and none that the RAM lacks") {

@@ -32,7 +32,7 @@ def _step_figures(trial: Trial) -> dict[str, Any]:
         tried = tune(keeping, limit, steps[0])
         # The optimizer keeps its updates on the device when the host has no room for them.
         steps = tried if host is None or host >= tried[-1].host_bytes else steps
-    start = warm_up(trial.work, trial.needs, limit, host, trial.first_cpu_share)
+    start = warm_up(trial.work, trial.needs, limit, host, steps[0].figures["cpu_share"])
     plans = [step.host_copies for step in steps]
     pinned = gpus * peak_pinned_bytes(start, plans, not trial.options.built_on_gpu)
     if trial.host_limit is not None:

@@ -21,6 +21,8 @@ from twinmem._traces import replay
 
 # The workspaces of cuBLAS, for the launching thread and for autograd's.
 _WORKSPACE_BYTES = 64 << 20
+# Each further change of the CPU's share would take a run longer than all before it.
+_MOST_SHARES = 4
 
 
 class Weight(NamedTuple):
@@ -70,6 +72,8 @@ class Step:
     host_bytes: int
     #: From the step's start until the last weight is updated.
     update_seconds: float
+    #: How much of that the link to the device is busy for.
+    busy_link_seconds: float
     host_copies: HostCopies
 
 
@@ -258,23 +262,21 @@ def with_kept_results(work: Workload, peaks: Needs, limit: int, host_bytes: int 
 def warm_up(
     work: Workload, peaks: Needs, limit: int, host_bytes: int | None, cpu_share: float
 ) -> WarmUp:
-    """A run makes its first plan before it knows the times. And it chooses its first results
-    before the updates have made the state, so it keeps more of them than it will later."""
+    """A run makes its first plan before it knows the times, or has made all of the state."""
     trained = work.trained()
     on_cpu = _core.choose_for_cpu(
         [work.weights[name].elements for name in trained], cpu_share, False
     )
     unmade = sum(map(work.state_bytes, set(trained) - {trained[index] for index in on_cpu}))
-    early = dataclasses.replace(peaks, model_bytes=peaks.model_bytes - unmade)
     slack = _core.first_slack_bytes(limit)
-    keeping = with_kept_results(work, early, limit, host_bytes)
+    keeping = with_kept_results(work, peaks, limit, host_bytes)
     iteration = _Iteration(keeping, work.passes, limit - slack, cpu_share, False)
     trace = _core.without_times(iteration.builder.build(limit, slack))
     timeline = replay(trace, timeline=True).timeline
     assert timeline is not None
     most_bytes = max(map(operator.add, iteration.existing_bytes, iteration.other_bytes))
     return WarmUp(
-        first_fits=early.model_bytes + early.non_model_bytes <= limit - slack,
+        first_fits=peaks.model_bytes - unmade + peaks.non_model_bytes <= limit - slack,
         away_bytes=most_bytes - (limit - slack),
         first_plan=HostCopies(trace, timeline, iteration.host_uses),
     )
@@ -337,25 +339,38 @@ def predict(work: Workload, limit: int, cpu_share: float, tuned: bool = False) -
     )
     host_bytes = min(max(away) + 2 * cpu_bytes, max(iteration.existing_bytes))
     copies = HostCopies(trace, result.timeline, iteration.host_uses)
-    return Step(figures, host_bytes, replayed + delay, copies)
+    return Step(figures, host_bytes, replayed + delay, link_seconds, copies)
 
 
 def tune(work: Workload, limit: int, without_cpu: Step) -> list[Step]:
-    """The steps at the CPU shares that the optimizer would try in turn. It settles on the last."""
+    """The steps at the CPU shares that the optimizer would have in turn. It settles on the last."""
     weights = [work.weights[name] for name in work.trained()]
-    if not weights:
+    if not weights or not without_cpu.figures["homes"]["optimizer_state"]["moving"]:
         return [without_cpu]
-    saved_bytes = sum(work.rule.link_bytes_saved(each.dtype, each.elements) for each in weights)
-    search, steps = _core.CpuShareSearch(), {0.0: without_cpu}
-    while not search.finished:
-        if search.share not in steps:
-            steps[search.share] = predict(work, limit, search.share, tuned=True)
-        step = steps[search.share]
-        search.record(
-            step_seconds=step.figures["step_seconds"],
-            update_seconds=step.update_seconds,
-            stall_seconds=step.figures["stall_seconds"],
-            link_seconds=saved_bytes / work.gpu.link_bytes_per_second,
-            busy_cpu_seconds=sum(each.elements for each in weights) / work.cpu_elements_per_second,
+    rate, balance = work.gpu.link_bytes_per_second, _core.CpuShareBalance()
+    state_bytes = sum(work.rule.link_bytes_saved(each.dtype, each.elements) for each in weights)
+    weight_bytes = sum(each.nbytes for each in weights)
+
+    def times(step: Step) -> dict[str, float]:
+        saved = balance.link_bytes_saved(state_bytes, weight_bytes, step.busy_link_seconds * rate)
+        return {
+            "busy_link_seconds": step.busy_link_seconds,
+            "link_seconds": saved / rate,
+            "cpu_seconds": sum(each.elements for each in weights) / work.cpu_elements_per_second,
+        }
+
+    balance.guess(**times(without_cpu))
+    steps: list[Step] = []
+    while not balance.settled:
+        if not steps or steps[-1].figures["cpu_share"] != balance.share:
+            if len(steps) == _MOST_SHARES:
+                break
+            steps.append(predict(work, limit, balance.share, tuned=True))
+        figures = steps[-1].figures
+        balance.record(
+            step_seconds=figures["step_seconds"],
+            update_seconds=steps[-1].update_seconds,
+            stall_seconds=min(figures["stall_seconds"], steps[-1].update_seconds),
+            **times(steps[-1]),
         )
-    return [*steps.values(), steps[search.share]]
+    return steps
