@@ -189,6 +189,8 @@ def main() -> int:
     options = parser.parse_args()
     # twinmem turns this on by itself, so the resident run gets it too.
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    # cuDNN's attention gives FLUX gradients that are not finite, also without twinmem.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     device, failures = twinmem.Device(options.device), 0
     for name in options.jobs:
         try:

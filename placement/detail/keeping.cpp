@@ -16,6 +16,9 @@ constexpr double kHostShare = 0.85;
 constexpr double kLinkShare = 0.8;
 /// Even a hidden copy slows the others, so a result must save this share of its copy's time.
 constexpr double kHiddenCopyCost = 0.25;
+/// Each new choice costs the plan a step or two, which a smaller part of the recomputation does not
+/// repay. Such a choice fills the last scraps of room, and so would keep changing.
+constexpr double kLeastSavedShare = 0.03;
 
 }  // namespace
 
@@ -36,6 +39,7 @@ std::vector<bool> choose_kept(std::span<const Keepable> results, const KeepingRo
   double link = kLinkShare * forward_seconds * room.link_bytes_per_second - leaving;
 
   std::vector<bool> kept(results.size());
+  double saved_seconds = 0;
   for (const std::size_t i : order) {
     const Keepable& result = results[i];
     const auto bytes = static_cast<double>(result.bytes);
@@ -44,6 +48,7 @@ std::vector<bool> choose_kept(std::span<const Keepable> results, const KeepingRo
     if (held <= device) {
       device -= held;
       kept[i] = true;
+      saved_seconds += result.seconds;
       continue;
     }
     const double copy_seconds = bytes / room.link_bytes_per_second;
@@ -51,9 +56,10 @@ std::vector<bool> choose_kept(std::span<const Keepable> results, const KeepingRo
     if (held > host || result.seconds <= cost) continue;
     host -= held;
     link -= bytes;
+    saved_seconds += result.seconds;
     kept[i] = true;
   }
-  return kept;
+  return saved_seconds < kLeastSavedShare * forward_seconds ? std::vector<bool>(kept.size()) : kept;
 }
 
 }  // namespace twinmem::detail

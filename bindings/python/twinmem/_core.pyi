@@ -640,6 +640,15 @@ class DeferredUpdates:
 
 class CpuShareBalance:
     def __init__(self) -> None: ...
+    def guess(
+        self,
+        busy_link_seconds: typing.SupportsFloat,
+        link_seconds: typing.SupportsFloat,
+        cpu_seconds: typing.SupportsFloat,
+    ) -> None: ...
+    def link_bytes_saved(
+        self, arg0: typing.SupportsFloat, arg1: typing.SupportsFloat, arg2: typing.SupportsFloat
+    ) -> float: ...
     def record(
         self,
         step_seconds: typing.SupportsFloat,

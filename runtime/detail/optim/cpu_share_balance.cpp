@@ -18,6 +18,8 @@ constexpr double kHiddenLinkShare = 0.8;
 constexpr double kLinkBesideCpu = 0.85;
 /// Work that goes back to the link slows the CPU, which takes this part of the gain away.
 constexpr double kLostToContention = 0.5;
+/// Further changes are rare enough to count as following the loop.
+constexpr int kChangesOfTuning = 3;
 /// Each change takes twice the samples of the one before, up to this, so noise soon stops moving
 /// it.
 constexpr std::size_t kMostSamples = 32;
@@ -76,6 +78,7 @@ double CpuShareBalance::need(const CpuShareSample& sample) const {
 
 void CpuShareBalance::guess(const CpuShareSample& sample, double most_share) {
   share_ = std::clamp(balance(sample), 0.0, std::clamp(most_share, 0.0, 1.0));
+  if (share_ * sample.link_seconds < kLeastGain * sample.busy_link_seconds) share_ = 0;
 }
 
 void CpuShareBalance::record(const CpuShareSample& sample, double most_share) {
@@ -103,6 +106,7 @@ void CpuShareBalance::record(const CpuShareSample& sample, double most_share) {
     return;
   }
   share_ = best;
+  settled_ = ++changes_ >= kChangesOfTuning;
   samples_.clear();
   wanted_samples_ = std::min(2 * wanted_samples_, kMostSamples);
 }

@@ -50,7 +50,7 @@ class TWINMEM_API CpuShareBalance {
   static constexpr double kBusyRate = 0.65;
 
   [[nodiscard]] double share() const { return share_; }
-  /// Whether the latest samples have confirmed the share.
+  /// Whether the latest samples have confirmed the share, or it has had its first few changes.
   [[nodiscard]] bool settled() const { return settled_; }
   /// What all of the updates on the CPU would keep off the link. That is `state_bytes`, the sum of
   /// `detail::link_bytes_saved`, unless `fetched_bytes` show that weights and gradients stream too.
@@ -70,6 +70,7 @@ class TWINMEM_API CpuShareBalance {
   /// The latest at this share, and how many of them it takes to change it.
   std::deque<CpuShareSample> samples_;
   std::size_t wanted_samples_ = 2;
+  int changes_ = 0;
   bool settled_ = false;
 };
 

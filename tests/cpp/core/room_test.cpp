@@ -230,7 +230,7 @@ TEST_CASE("the slack grows with the strain of steady iterations, within bounds")
 }
 
 TEST_CASE("the slack shrinks after a calm, and waits longer once it had to grow back") {
-  constexpr std::int64_t kCard = 10'000 * kMiB;
+  static constexpr std::int64_t kCard = 10'000 * kMiB;
   detail::Slack slack;
   const auto percent_after = [&](int iterations, std::int64_t strain) {
     for (int i = 0; i < iterations; ++i) slack.update(kCard, strain, true, [] { return kCard; });

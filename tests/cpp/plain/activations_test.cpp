@@ -82,6 +82,9 @@ TEST_CASE("results are kept by the time that they save for each byte, as far as 
   CHECK(kept(2 * kBytes, 0) == std::vector{false, true, false});
   CHECK(kept(0, 10 * kBytes) == std::vector{false, true, false});
   CHECK(kept(0, 0) == std::vector{false, false, false});
+  // There is room only for a result that saves next to nothing.
+  const std::vector<detail::Keepable> scraps{result(0.5), {0.001, 1e15, 1000, 1000}};
+  CHECK(detail::choose_kept(scraps, {kBytes / 2, 0, 50e9}) == std::vector{false, false});
   // The host's room is needed for what must leave the device anyway.
   CHECK(kept(-9 * kBytes, 10 * kBytes) == std::vector{false, false, false});
 }

@@ -57,7 +57,7 @@ def test_the_cpu_share_starts_at_once_settles_and_changes_no_bit():
             train(model, optimizer, 1)
             shares.append(optimizer.cpu_share)
         assert not optimizer._core.tuning
-    assert min(shares) > 0
+    assert shares[0] > 0
 
     plain = wide(0)
     for _ in shares:

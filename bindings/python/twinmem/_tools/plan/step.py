@@ -21,8 +21,6 @@ from twinmem._traces import replay
 
 # The workspaces of cuBLAS, for the launching thread and for autograd's.
 _WORKSPACE_BYTES = 64 << 20
-# Each further change of the CPU's share would take a run longer than all before it.
-_MOST_SHARES = 4
 
 
 class Weight(NamedTuple):
@@ -363,8 +361,6 @@ def tune(work: Workload, limit: int, without_cpu: Step) -> list[Step]:
     steps: list[Step] = []
     while not balance.settled:
         if not steps or steps[-1].figures["cpu_share"] != balance.share:
-            if len(steps) == _MOST_SHARES:
-                break
             steps.append(predict(work, limit, balance.share, tuned=True))
         figures = steps[-1].figures
         balance.record(
