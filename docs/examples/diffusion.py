@@ -56,6 +56,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def load_pipeline(options: argparse.Namespace) -> Any:
     """It stays on the CPU, and only what is to train requires gradients."""
+    # In PyTorch 2.11, cuDNN's attention gets the gradients of this model wrong.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     pipeline = FluxPipeline.from_pretrained(options.model, dtype=torch.bfloat16)
     for module in (pipeline.text_encoder, pipeline.text_encoder_2, pipeline.vae):
         module.requires_grad_(False)

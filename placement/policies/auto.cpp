@@ -16,6 +16,8 @@ using detail::Timetable;
 
 /// A manager moves among a few traces and their size classes, and each keeps its plan.
 constexpr std::size_t kMostPlans = 16;
+/// More unsettled tensors than this would slow every join. They come back at their next use.
+constexpr std::size_t kMostCarriedOver = 512;
 
 }  // namespace
 
@@ -150,9 +152,11 @@ class Auto::Follower {
   /// moves in it, and the ones that the last join has not settled yet.
   [[nodiscard]] std::vector<TensorId> unsettled(const Timetable& timetable,
                                                 std::int32_t period) const {
-    std::vector<TensorId> ids = joining_.strays;
-    for (const auto& late : std::span(joining_.late_fetches).subspan(next_late_)) {
-      ids.push_back(late.id);
+    std::vector<TensorId> ids;
+    const auto late = std::span(joining_.late_fetches).subspan(next_late_);
+    if (joining_.strays.size() + late.size() <= kMostCarriedOver) {
+      ids = joining_.strays;
+      for (const auto& fetch : late) ids.push_back(fetch.id);
     }
     const std::size_t all = trace_->tensors.size();
     for (std::int32_t at = period_, skipped = 0; at >= 0 && ids.size() + skipped < all; ++skipped) {

@@ -1,6 +1,5 @@
 // The part of ComputeList that records an iteration and follows it through the trace.
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include <twinmem/tracer/detail/compute_list.h>
@@ -12,8 +11,9 @@ namespace {
 constexpr std::int64_t kMostTries = 64;
 /// One use alone moves the index over at most this part of the trace.
 constexpr std::int64_t kSkipsInTrace = 16;
-/// A jump costs time for each tensor that it passes. An iteration may pass so many for each tensor
-/// and for each of its uses, and some more. That keeps its time linear, however lost it is.
+/// A jump costs time for each tensor that it passes, and one backwards passes all. An iteration may
+/// pass so many for each tensor and for each of its uses, and some more. That keeps its time
+/// linear, however lost it is.
 constexpr std::int64_t kJumpAllowance = 4;
 constexpr std::int64_t kFreeJumpDistance = 1 << 16;
 
@@ -121,7 +121,7 @@ void ComputeList::follow(TensorId id, Access access) {
     ++now_.lost_uses;
     return;
   }
-  now_.jump_debt += std::min(std::abs(*place - index_), tensor_count);
+  now_.jump_debt += *place > index_ ? std::min(*place - index_, tensor_count) : tensor_count;
   index_ = *place;
 }
 

@@ -190,6 +190,8 @@ class ComputeList {
   bool lost_ = false;
   bool departed_ = false;
   bool saved_trace_ = false;
+  /// The trace is that of a warm-up, whose extra passes are not the loop's.
+  bool warmup_trace_ = false;
 };
 
 }  // namespace twinmem::detail

@@ -119,6 +119,7 @@ void ComputeList::remember(KnownTrace other) {
 Outcome ComputeList::judge(const Describe& describe) {
   const auto& passes = now_.trace.passes;
   const bool valid = !std::exchange(departed_, false) && trace();
+  const bool of_warmup = std::exchange(warmup_trace_, !trace());
   const bool was_saved = std::exchange(saved_trace_, false);
   const bool was_proven = std::exchange(known_.proven, false);
   if (valid && now_.trace.uses == trace()->uses && now_.trace.frees == trace()->frees) {
@@ -133,7 +134,7 @@ Outcome ComputeList::judge(const Describe& describe) {
   }
   if (was_saved) return Outcome::PassedOver;
   if (!valid) former_.clear();
-  const bool is_covered = valid && covered();
+  const bool is_covered = valid && !of_warmup && covered();
   if (is_covered && !stays_short()) {
     known_.proven = true;
     return Outcome::Covered;

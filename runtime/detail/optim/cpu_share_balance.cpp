@@ -86,8 +86,8 @@ void CpuShareBalance::record(const CpuShareSample& sample, double most_share) {
   if (samples_.size() > wanted_samples_) samples_.pop_front();
   if (samples_.size() < wanted_samples_) return;
   const auto over_samples = [&](auto figure, double share) {
-    std::vector<double> values;
-    for (const CpuShareSample& each : samples_) values.push_back(figure(each));
+    std::vector<double> values(samples_.size());
+    std::ranges::transform(samples_, values.begin(), figure);
     return quantile(std::move(values), share);
   };
   // The short steps have the greatest need, and meeting it costs the long ones no time.

@@ -72,25 +72,26 @@ def test_the_benchmarks_jobs_are_predicted(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "bench")
     accuracy = runpy.run_path(str(ROOT / "bench" / "plan_accuracy.py"))
 
-    def line(shape, limit_gib, system, device_gib, ram_gib, seconds):
+    def line(shape, limit_gib, passes, system, device_gib, ram_gib, seconds):
         job = {"shape": shape, "limit_gib": limit_gib, "tokens": 8192, "sequence": 2048,
-               "micro_batches": 1, "checkpointing": True, "liger": False}  # fmt: skip
+               "micro_batches": passes, "checkpointing": True, "liger": False}  # fmt: skip
         return json.dumps(
             {"benchmark": "train", "system": system, "gpu": "NVIDIA H100 80GB HBM3", "options": job}
             | {"peak_device_bytes": device_gib * GIB, "peak_host_bytes": ram_gib * GIB}
             | {"step_seconds": seconds}
         )
 
-    # These are the results and the rates of host A in docs/benchmarks.md.
+    # These are results from docs/benchmarks.md, with the rates of their hosts.
     lines = [
         "A warning, and then:",
-        line("3B", 24, "twinmem", 23.9, 32.2, 0.711),
-        line("3B", 24, "fsdp2", 12.3, 55.5, 3.409),
-        line("12B", 78, "twinmem:0", 77.9, 122.1, 4.572),
+        line("3B", 24, 1, "fsdp2", 12.3, 55.5, 3.409),
+        line("12B", 78, 1, "twinmem:0", 77.9, 122.1, 4.572),
     ]
     host = {"bytes_per_second": 28.3e9, "cpu_elements_per_second": 2.85e9, "host_limit": "120GiB"}
     rows = list(accuracy["rows"](lines, **host))
-    assert [row[0][:3] for row in rows] == ["3B,", "12B"]
+    host |= {"bytes_per_second": 42e9, "cpu_elements_per_second": 3.8e9}
+    rows += accuracy["rows"]([line("3B", 24, 4, "twinmem", 23.9, 32.7, 2.067)], **host)
+    assert [row[0][:3] for row in rows] == ["12B", "3B,"]
     for _, *cells in rows:
         device, ram, step = (abs(int(cell.split("(")[1].strip("%)"))) for cell in cells)
         assert device <= 10

@@ -150,7 +150,7 @@ def measured_finding(
     if share and bottleneck(result) == COMPUTE and unseen > NOTABLE * result.step_seconds:
         return "the updates on the CPU", (
             f'The CPU has {share:.0%} of the updates. Leave cpu_share at "auto", and accumulate '
-            "gradients over more batches: the updates run once a step, however many tokens that has."
+            "gradients over more batches: the updates run once a step, however long that is."
         )
     return None
 
