@@ -27,6 +27,10 @@ struct Limits {
   std::optional<Size> model_data_limit;
   /// The cap on pinned host memory.
   std::optional<Size> host_limit;
+  /// A folder on a fast drive, for what the host cannot hold.
+  std::optional<std::filesystem::path> disk;
+  /// The cap on what is written there. A fraction is of the free space.
+  std::optional<Size> disk_limit;
 };
 
 /// What `Runtime` and `StatefulTensorManager` share. Any thread may call it.

@@ -31,10 +31,10 @@ void check_has_values(const ModelTensors& model, const char* way_out) {
 }  // namespace
 
 Runtime::Runtime(const ModelTensors& model, const ManageOptions& options)
-    : Manager(detail::Engine::create(
-          options.device, options.policy.get(),
-          {options.memory_limit, options.model_data_limit, options.host_limit},
-          detail::Engine::Payloads::FollowStorages)),
+    : Manager(detail::Engine::create(options.device, options.policy.get(),
+                                     {options.memory_limit, options.model_data_limit,
+                                      options.host_limit, options.disk, options.disk_limit},
+                                     detail::Engine::Payloads::FollowStorages)),
       core_(detail::RuntimeCore::create(engine_, options.activations)),
       model_(model) {
   if (!options.weights) {
@@ -48,7 +48,7 @@ Runtime::Runtime(const ModelTensors& model, const ManageOptions& options)
   reader.check_index();
   core_->take_model(model);
   try {
-    reader.read(pieces);
+    reader.read_or_refer(pieces);
   } catch (const std::exception&) {
     core_->close();
     throw;

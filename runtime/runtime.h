@@ -65,6 +65,9 @@ struct ManageOptions {
   /// the meta device.
   std::optional<std::filesystem::path> weights;
   ActivationMode activations = ActivationMode::Auto;
+  /// See `Limits`.
+  std::optional<std::filesystem::path> disk;
+  std::optional<Size> disk_limit;
 };
 
 /// Places a model's weights, gradients and optimizer state while an ordinary training loop runs.

@@ -41,6 +41,15 @@ struct IterationStats {
   std::int64_t kept_bytes = 0;
   /// The share of the updates that the iteration's step gave to the CPU. In the totals, the most.
   double cpu_share = 0;
+
+  /// From the spill file and the files of `weights`, and to the spill file.
+  std::int64_t disk_read_bytes = 0;
+  std::int64_t disk_written_bytes = 0;
+  /// The part of the spill file that was in use.
+  std::int64_t peak_disk_bytes = 0;
+  /// How long the disk had work, and how long the program waited for it.
+  double disk_busy_seconds = 0;
+  double disk_wait_seconds = 0;
 };
 
 }  // namespace twinmem

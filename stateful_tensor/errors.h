@@ -36,6 +36,12 @@ class TWINMEM_API HostMemoryError : public Error {
   using Error::Error;
 };
 
+/// The disk below the host is full, or a read or a write has failed.
+class TWINMEM_API DiskError : public HostMemoryError {
+ public:
+  using HostMemoryError::HostMemoryError;
+};
+
 /// A policy failed or gave an answer that cannot be carried out.
 class TWINMEM_API PolicyError : public Error {
  public:

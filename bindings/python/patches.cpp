@@ -1,6 +1,7 @@
 // What twinmem's patches of PyTorch's Python code call.
 #include <algorithm>
 
+#include <twinmem/runtime/detail/engine/spilled_storages.h>
 #include <twinmem/runtime/detail/torch/compiled.h>
 #include <twinmem/runtime/detail/torch/saved_tensors.h>
 #include <twinmem/stateful_tensor/detail/torch/tensors.h>
@@ -10,6 +11,8 @@
 namespace twinmem::python {
 
 void bind_patches(py::module_& module) {
+  module.def("check_spilled", &detail::check_spilled, "storage"_a);
+  module.def("copy_spilled", &detail::copy_spilled, "target"_a, "source"_a, WithoutGil());
   module.def(
       "run_compiled",
       [](const py::function& graph, const py::sequence& inputs, const py::object& written) {

@@ -36,6 +36,11 @@ void bind_statistics(py::module_& module) {
       .def_readonly("peak_activation_bytes", &IterationStats::peak_activation_bytes)
       .def_readonly("kept_bytes", &IterationStats::kept_bytes)
       .def_readonly("cpu_share", &IterationStats::cpu_share)
+      .def_readonly("disk_read_bytes", &IterationStats::disk_read_bytes)
+      .def_readonly("disk_written_bytes", &IterationStats::disk_written_bytes)
+      .def_readonly("peak_disk_bytes", &IterationStats::peak_disk_bytes)
+      .def_readonly("disk_busy_seconds", &IterationStats::disk_busy_seconds)
+      .def_readonly("disk_wait_seconds", &IterationStats::disk_wait_seconds)
       .def_property_readonly("stall_seconds",
                              [](const IterationStats& stats) {
                                const ReleasedGil released;
@@ -79,17 +84,20 @@ void bind_managers(py::module_& module) {
       module, "StatefulTensorManager", "Places stateful tensors for a loop that owns them.",
       policy_is_collectable<StatefulTensorManager>())
       .def(py::init([](py::handle device, py::handle policy, py::handle memory_limit,
-                       py::handle model_data_limit, py::handle host_limit) {
+                       py::handle model_data_limit, py::handle host_limit, py::handle disk,
+                       py::handle disk_limit) {
              const Limits limits{to_size(memory_limit, "memory_limit"),
                                  to_size(model_data_limit, "model_data_limit"),
-                                 to_size(host_limit, "host_limit")};
+                                 to_size(host_limit, "host_limit"), to_folder(disk),
+                                 to_size(disk_limit, "disk_limit")};
              const PolicyChoice choice = to_policy(policy);
              return std::shared_ptr<StatefulTensorManager>(
                  new StatefulTensorManager(to_device(device), choice, limits),
                  PolicyOwner<StatefulTensorManager>{choice.get()});
            }),
            "device"_a = "auto", "policy"_a = "auto", py::kw_only(), "memory_limit"_a = py::none(),
-           "model_data_limit"_a = py::none(), "host_limit"_a = py::none())
+           "model_data_limit"_a = py::none(), "host_limit"_a = py::none(), "disk"_a = py::none(),
+           "disk_limit"_a = py::none())
       .def("register", &StatefulTensorManager::register_tensor, "tensor"_a, WithoutGil())
       .def("unregister", &StatefulTensorManager::unregister_tensor, "tensor"_a, WithoutGil())
       .def("adjust_layout", &StatefulTensorManager::adjust_layout, WithoutGil())
@@ -108,6 +116,16 @@ void drop_runtime(Runtime* runtime) {
 }
 
 }  // namespace
+
+std::optional<std::filesystem::path> to_folder(py::handle disk) {
+  if (disk.is_none()) return std::nullopt;
+  const py::module_ os = py::module_::import("os");
+  if (!py::isinstance<py::str>(disk) && !py::isinstance(disk, os.attr("PathLike"))) {
+    detail::fail<InvalidArgumentError>("disk must be the path of a folder, not ",
+                                       py::repr(disk).cast<std::string>());
+  }
+  return os.attr("path").attr("expanduser")(disk).cast<std::filesystem::path>();
+}
 
 ActivationMode to_activation_mode(py::handle mode) {
   if (mode.equal(py::str("auto"))) return ActivationMode::Auto;
@@ -129,14 +147,17 @@ void bind_runtime(py::module_& module) {
                                                          policy_is_collectable<Runtime>())
       .def(py::init([](const Named& weights, const Named& buffers, py::handle device,
                        py::handle memory_limit, py::handle model_data_limit, py::handle host_limit,
-                       py::handle policy, py::handle activations) {
+                       py::handle policy, py::handle activations, py::handle disk,
+                       py::handle disk_limit) {
         const ManageOptions options{to_device(device),
                                     to_size(memory_limit, "memory_limit"),
                                     to_size(model_data_limit, "model_data_limit"),
                                     to_size(host_limit, "host_limit"),
                                     to_policy(policy),
                                     std::nullopt,
-                                    to_activation_mode(activations)};
+                                    to_activation_mode(activations),
+                                    to_folder(disk),
+                                    to_size(disk_limit, "disk_limit")};
         const ReleasedGil released;
         // Python looks tensors up in the module, and may fill those on the meta device itself.
         std::shared_ptr<Runtime> runtime(new Runtime({}, options),
@@ -145,6 +166,8 @@ void bind_runtime(py::module_& module) {
         return runtime;
       }))
       .def("stress_activations", [](Runtime& runtime) { runtime.core().stress_activations(); })
+      .def_property_readonly("has_disk",
+                             [](Runtime& runtime) { return runtime.core().engine().has_disk(); })
       .def("mark_filled", [](Runtime& runtime) { runtime.core().mark_filled(); })
       .def("give_up_filling", [](Runtime& runtime) { runtime.core().give_up_filling(); })
       .def(

@@ -23,7 +23,8 @@ std::shared_ptr<ShardedRuntime> shard(const Named& weights, const Named& buffers
                                       py::handle process_group, py::handle device,
                                       py::handle memory_limit, py::handle model_data_limit,
                                       py::handle host_limit, py::handle policy,
-                                      py::handle activations, bool keep_gathered,
+                                      py::handle activations, py::handle disk,
+                                      py::handle disk_limit, bool keep_gathered,
                                       py::handle chunk_size, bool whole_blocks) {
   const auto group = c10::intrusive_ptr<c10d::ProcessGroup>::unsafe_reclaim_from_nonowning(
       process_group.cast<c10d::ProcessGroup*>());
@@ -33,7 +34,9 @@ std::shared_ptr<ShardedRuntime> shard(const Named& weights, const Named& buffers
                               to_size(host_limit, "host_limit"),
                               to_policy(policy),
                               std::nullopt,
-                              to_activation_mode(activations)};
+                              to_activation_mode(activations),
+                              to_folder(disk),
+                              to_size(disk_limit, "disk_limit")};
   const Sharding sharding{keep_gathered, to_size(chunk_size, "chunk_size"), whole_blocks};
   const ReleasedGil released;
   return {ShardedRuntime::create({to_named(weights), to_named(buffers)}, group, options, sharding)
@@ -71,7 +74,7 @@ void bind_sharded_runtime(py::module_& module) {
   py::class_<ShardedRuntime, std::shared_ptr<ShardedRuntime>>(module, "ShardedRuntime")
       .def(py::init(&shard), "weights"_a, "buffers"_a, "process_group"_a, "device"_a,
            "memory_limit"_a, "model_data_limit"_a, "host_limit"_a, "policy"_a, "activations"_a,
-           "keep_gathered"_a, "chunk_size"_a, "whole_blocks"_a)
+           "disk"_a, "disk_limit"_a, "keep_gathered"_a, "chunk_size"_a, "whole_blocks"_a)
       .def_property_readonly("local", &ShardedRuntime::local)
       .def("begin_step", as_token(&ShardedRuntime::begin_step), WithoutGil())
       .def("no_sync", as_token(&ShardedRuntime::no_sync), WithoutGil())

@@ -1,4 +1,5 @@
 #include <twinmem/placement/detail/keeping.h>
+#include <twinmem/runtime/detail/measuring/disk_probe.h>
 #include <twinmem/runtime/detail/measuring/link_probe.h>
 #include <twinmem/stateful_tensor/detail/cuda/slack.h>
 #include <twinmem/stateful_tensor/detail/host/arena_forecast.h>
@@ -41,6 +42,13 @@ void bind_tools(py::module_& module) {
     return py::dict("physical_host_bytes"_a = machine.physical_host_bytes,
                     "available_host_bytes"_a = machine.available_host_bytes,
                     "usable_cores"_a = machine.usable_cores, "gpu_count"_a = machine.gpu_count);
+  });
+  module.def("measure_disk", [](const std::filesystem::path& folder, std::int64_t bytes) {
+    const detail::DiskRates rates = detail::measure_disk(folder, bytes);
+    return py::dict("free_bytes"_a = rates.free_bytes, "direct"_a = rates.direct,
+                    "in_ram"_a = rates.in_ram,
+                    "read_bytes_per_second"_a = rates.read_bytes_per_second,
+                    "write_bytes_per_second"_a = rates.write_bytes_per_second);
   });
   module.def("measure_link", [](const Device& device, std::int64_t bytes) {
     const detail::LinkRates rates = detail::measure_link(device, bytes);

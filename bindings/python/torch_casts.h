@@ -23,5 +23,7 @@ Named to_pairs(const std::vector<NamedTensor>& tensors);
 Device to_device(py::handle device);
 
 ActivationMode to_activation_mode(py::handle mode);
+/// A path or None.
+std::optional<std::filesystem::path> to_folder(py::handle disk);
 
 }  // namespace twinmem::python

@@ -189,6 +189,11 @@ py::dict flatten(const IterationStats& stats, const std::string& prefix) {
   put("peak_activation_bytes", stats.peak_activation_bytes);
   put("kept_bytes", stats.kept_bytes);
   put("cpu_share", stats.cpu_share);
+  put("disk_read_bytes", stats.disk_read_bytes);
+  put("disk_written_bytes", stats.disk_written_bytes);
+  put("peak_disk_bytes", stats.peak_disk_bytes);
+  put("disk_busy_seconds", stats.disk_busy_seconds);
+  put("disk_wait_seconds", stats.disk_wait_seconds);
   for (std::size_t kind = 0; kind < kTensorKindCount; ++kind) {
     const std::string_view name = to_string(static_cast<TensorKind>(kind));
     put(detail::text("h2d_bytes_by_kind/", name), stats.h2d_bytes_by_kind.at(kind));

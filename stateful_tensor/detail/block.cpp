@@ -7,6 +7,7 @@
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
 #include <twinmem/stateful_tensor/detail/block.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
 
@@ -18,6 +19,8 @@ struct Binding {
   Block* block = nullptr;
   /// The memory, once the block is gone.
   std::shared_ptr<void> inherited;
+  /// In its place, if the block was only on the disk.
+  std::shared_ptr<DiskCopy> stranded;
 
   static void release(void* context) {
     if (in_forked_child()) return;
@@ -34,7 +37,7 @@ struct Binding {
   /// The storage, unless it is dying or has been given other memory.
   [[nodiscard]] c10::intrusive_ptr<c10::StorageImpl> live_storage() const {
     auto live = storage.lock();
-    return live && live->data_ptr().get_context() == this ? live : nullptr;
+    return live && unchecked_data_ptr(*live).get_context() == this ? live : nullptr;
   }
 };
 
@@ -51,6 +54,7 @@ Block::~Block() {
       for (Binding* binding : bindings_) {
         binding->block = nullptr;
         binding->inherited = memory;
+        if (!memory) binding->stranded = disk_;
       }
     }
     if (device_.data.get_context() != nullptr) home_.device->backend().release(std::move(device_));
@@ -74,13 +78,44 @@ void Block::take_device_memory(c10::DataPtr data) {
 }
 
 void Block::reserve_host() {
-  if (!host_) host_ = home_.arena->allocate(bytes_, host_fit_);
+  if (host_) return;
+  host_ = home_.arena->allocate(bytes_, host_fit_);
+  host_->owner = id_;
+}
+
+void Block::take_host_buffer(std::shared_ptr<HostBuffer> buffer) {
+  host_ = std::move(buffer);
+  host_->owner = id_;
+  if (!device_visible_) point_storages();
+}
+
+void Block::drop_host_copy() {
+  reload();
+  host_.reset();
+  if (!device_visible_) point_storages();
+}
+
+void Block::set_disk_copy(std::shared_ptr<DiskCopy> copy) {
+  disk_ = std::move(copy);
+  if (!device_visible_ && !host_) point_storages();
+}
+
+void Block::revive(const c10::Storage& storage) {
+  if (!storage) return;
+  const auto* binding = unchecked_data_ptr(storage).cast_context<Binding>(&Binding::release);
+  if (binding == nullptr || !binding->stranded) return;
+  const c10::Storage values = plain_cpu_storage(static_cast<std::int64_t>(storage.nbytes()));
+  binding->stranded->read(binding->offset, static_cast<char*>(values.mutable_data()),
+                          static_cast<std::int64_t>(values.nbytes()));
+  const c10::Storage there = bytes_of(values).to(storage.device()).storage();
+  storage.set_data_ptr_noswap(there.set_data_ptr({}));
 }
 
 char* Block::visible_data() const {
   if (device_visible_) return static_cast<char*>(device_.data.get());
   if (borrowed_) return static_cast<char*>(borrowed_.get());
-  return host_ ? host_->data : nullptr;
+  if (host_) return host_->data;
+  return disk_ ? disk_->view() : nullptr;
 }
 
 c10::Storage Block::make_storage(std::int64_t offset, std::int64_t bytes) {
@@ -131,6 +166,13 @@ void Block::point_storages() {
     char* const own = data == nullptr ? data : data + binding->offset;
     std::ignore = storage->set_data_ptr({own, binding, &Binding::release, storage->device()})
                       .release_context();
+    if (!home_.seals_spilled) continue;
+    if (disk_ && data == disk_->view()) {
+      forbid_access(c10::Storage(storage),
+                    "this payload is on the disk. Ask its StatefulTensor for payload() again");
+    } else {
+      unseal_storage(c10::Storage(storage));
+    }
   }
 }
 
@@ -196,6 +238,7 @@ void Block::prepare(bool write) {
     streams.wait(host_->worker, home_.stalls);
     host_.reset();
   }
+  if (write) disk_.reset();
   streams.maybe_delay(Stream::Compute);
   home_.device->backend().note_compute_access(device_.data.get(), bytes_, write);
 }
@@ -203,7 +246,8 @@ void Block::prepare(bool write) {
 void Block::write_back() {
   if (!device_visible_) prepare(false);
   reserve_host();
-  // The buffer's last owner is done with it: the compute stream waited before giving it up.
+  // The compute stream has waited for the buffer's last owner, unless that left for the disk.
+  home_.device->streams().order(Stream::ToHost, host_->reader);
   leaving_ = copy_part(Stream::ToHost, host_->data, device_.data.get(), bytes_);
 }
 

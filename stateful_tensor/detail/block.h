@@ -6,6 +6,7 @@
 #include <absl/container/inlined_vector.h>
 
 #include <twinmem/stateful_tensor/detail/host/arena.h>
+#include <twinmem/stateful_tensor/detail/host/disk_file.h>
 #include <twinmem/stateful_tensor/detail/torch/internals.h>
 #include <twinmem/stateful_tensor/tensor_state.h>
 
@@ -30,6 +31,8 @@ struct BlockHome {
   std::shared_ptr<HostArena> arena;
   /// Times the waits of the compute stream.
   Stopwatch* stalls = nullptr;
+  /// No op on its storages is seen, so one that is only on the disk must refuse all access.
+  bool seals_spilled = false;
 };
 
 /// Bytes that move as one: a device copy, a host copy or both, and the storages that point at them.
@@ -38,6 +41,8 @@ struct BlockHome {
 /// points at a copy that is valid in the order of the compute stream: the host copy until that
 /// stream has waited for a fetch, and the device copy until it has waited for a write-back. The GPU
 /// can address the host copy, so a read that nobody announced is slow but right.
+///
+/// Where the host has a disk below it, a block may also have a copy there. See Note [The disk].
 ///
 /// A block only moves bytes. Its owner decides, and knows which copy is newer. Calls need the Lock.
 class Block {
@@ -98,6 +103,20 @@ class Block {
   /// What the storages point at now.
   [[nodiscard]] char* visible_data() const;
 
+  // The disk below the host.
+  /// It may still be being written.
+  [[nodiscard]] const std::shared_ptr<DiskCopy>& disk_copy() const { return disk_; }
+  void set_disk_copy(std::shared_ptr<DiskCopy> copy);
+  [[nodiscard]] bool only_on_disk() const { return disk_ && !host_ && !on_device(); }
+  /// Whether the storages point at the device copy.
+  [[nodiscard]] bool shows_device() const { return device_visible_; }
+  [[nodiscard]] const std::shared_ptr<HostBuffer>& host_buffer() const { return host_; }
+  void take_host_buffer(std::shared_ptr<HostBuffer> buffer);
+  /// It waits for nothing, so the buffer's next owner must follow its fences.
+  void drop_host_copy();
+  /// If the storage outlived its block while it was only on the disk, gives it ordinary memory.
+  static void revive(const c10::Storage& storage);
+
   // Work on the host copy, which must be valid or become so by a queued write-back.
   /// Where the host copy has the byte that a storage shows at `visible`.
   [[nodiscard]] char* host_address(const void* visible) const;
@@ -126,6 +145,7 @@ class Block {
   Fence arriving_;
   Fence leaving_;
   std::shared_ptr<HostBuffer> host_;
+  std::shared_ptr<DiskCopy> disk_;
   c10::DataPtr borrowed_;
   absl::InlinedVector<Binding*, 1> bindings_;
 };

@@ -107,6 +107,24 @@ Fence Streams::run_on_cpu(std::function<void()> work) {
   return mark(Stream::Cpu);
 }
 
+bool Streams::has_passed(Fence fence) {
+  Lock::check_held();
+  Lane& own = lane(fence.stream);
+  while (own.passed < fence.number && backend_.done(own.events.front())) pass_front(own);
+  return fence.number <= own.passed;
+}
+
+void Streams::when_passed(std::span<const Fence> fences, std::function<void()> work) {
+  bool waits = false;
+  for (const Fence fence : fences) {
+    if (has_passed(fence)) continue;
+    const Lane& other = lane(fence.stream);
+    backend_.wait(Stream::Cpu, other.events[fence.number - other.passed - 1]);
+    waits = true;
+  }
+  waits ? backend_.run(Stream::Cpu, std::move(work)) : work();
+}
+
 void Streams::order(Stream stream, Fence fence) {
   Lock::check_held();
   Lane& other = lane(fence.stream);

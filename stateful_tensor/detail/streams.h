@@ -3,7 +3,9 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <random>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -57,6 +59,11 @@ class Streams {
   Fence copy(Stream stream, void* to, const void* from, std::int64_t bytes);
   /// The same for work on the CPU stream. It must not throw or take the Lock.
   Fence run_on_cpu(std::function<void()> work);
+  /// Runs `work` once all `fences` have passed: now, or on the CPU stream. It does not follow the
+  /// compute stream, and must not throw or take the Lock.
+  void when_passed(std::span<const Fence> fences, std::function<void()> work);
+  /// Asks the device, without waiting.
+  bool has_passed(Fence fence);
   /// Holds one of our own streams until `fence`.
   void order(Stream stream, Fence fence);
   /// Holds the compute stream, not the caller, until `fence`. The wait is a lap of `stalls`.

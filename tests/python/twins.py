@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import tempfile
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import twinmem
 from support import TORCH_DEVICE, assert_same_bits, mlp, mlp_loss, snapshot, weight_bytes
 
 at_each_limit = pytest.mark.parametrize(
-    "limit", ["all", "half", "least", "deferred", "activations"]
+    "limit", ["all", "half", "least", "deferred", "activations", "disk"]
 )
 
 
@@ -92,12 +93,15 @@ def assert_like_plain(device, run, limit="half", build=mlp, optimizer=adamw, **o
     `adamw` or `sgd`. A number is that many bytes. Under these, running out of memory fails the
     test. "least" is the lowest limit that works: it is found by doing what each refusal says, and
     must stay within `largest_op_bytes`. With "activations", a policy evicts all model data and
-    activations that are not in use, and each result is kept that can be. Returns the closed
-    runtime.
+    activations that are not in use, and each result is kept that can be. "disk" is "half" with
+    a host that holds two of the largest weight, and a disk below it. Returns the closed runtime.
     """
     stress = limit == "activations"
     if stress:
         limit, options = "all", {"policy": EvictAll()} | options
+    if limit == "disk":
+        host_limit = 2 * (max(weight.nbytes for weight in build().parameters()) + 4096)
+        limit, options = "half", {"host_limit": host_limit, "disk": tempfile.gettempdir()} | options
     if limit == "deferred":
         limit, optimizer = "half", deferred_adamw if optimizer in (adamw, sgd) else optimizer
     expected = plain_outcome(run, build, optimizer)
@@ -122,6 +126,9 @@ def assert_like_plain(device, run, limit="half", build=mlp, optimizer=adamw, **o
             continue
         if most is not None or stress:
             assert rt.totals.evictions > 0
+        if "disk" in options:
+            assert rt.totals.disk_written_bytes > 0
+            assert rt.totals.peak_host_bytes <= options["host_limit"]
         if most is not None:
             assert rt.totals.peak_model_bytes <= most
         assert_same_bits(snapshot(model), {name: expected[name] for name in snapshot(model)})

@@ -28,6 +28,7 @@ from twinmem._core import (
 )
 from twinmem._errors import (
     DeviceError,
+    DiskError,
     Error,
     HostMemoryError,
     InvalidArgumentError,
@@ -52,6 +53,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Device",
     "DeviceError",
+    "DiskError",
     "Error",
     "HostMemoryError",
     "InvalidArgumentError",

@@ -23,6 +23,10 @@ class HostMemoryError(Error):
     """The host limit, or the machine's RAM, cannot hold what must leave the device."""
 
 
+class DiskError(HostMemoryError):
+    """The disk below the host is full, or a read or a write has failed."""
+
+
 class PolicyError(Error):
     """A policy failed or gave an answer that cannot be carried out."""
 
@@ -31,5 +35,5 @@ class DeviceError(Error):
     """The device is missing, or refused an operation."""
 
 
-for _error in (Error, *Error.__subclasses__()):
+for _error in (Error, DiskError, *Error.__subclasses__()):
     _error.__module__ = "twinmem"

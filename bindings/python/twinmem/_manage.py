@@ -45,6 +45,8 @@ def manage(
     weights: PathLike | None = None,
     init: Initialiser | bool = False,
     activations: Literal["auto", "resident"] = "auto",
+    disk: PathLike | None = None,
+    disk_limit: Size | None = None,
 ) -> Runtime:
     """Lets `model` train although its model data does not fit on the device.
 
@@ -68,6 +70,9 @@ def manage(
         activations: With "auto", tensors that are saved for backward leave the device when memory
             is short, and spare memory keeps results that checkpointing would compute again.
             "resident" leaves all of that to PyTorch.
+        disk: A folder on a fast drive, for what the host cannot hold. The files of `weights` are
+            then read as they are needed, and must not change until `close`.
+        disk_limit: The cap on what is kept in that folder. A fraction is of its free space.
     """
     members = members_of(model)
     if optimizer is not None:
@@ -97,6 +102,8 @@ def manage(
             host_limit=host_limit,
             policy=policy,
             activations=activations,
+            disk=disk,
+            disk_limit=disk_limit,
         )
     if sharding is not None:
         raise InvalidArgumentError("sharding= needs a process_group")
@@ -105,7 +112,15 @@ def manage(
         _bitsandbytes.quantise(root, target.torch_device)
     filler = Filler(members.model, weights, init)
     core = _core.Runtime(
-        *members.leaves(), target, memory_limit, model_data_limit, host_limit, policy, activations
+        *members.leaves(),
+        target,
+        memory_limit,
+        model_data_limit,
+        host_limit,
+        policy,
+        activations,
+        disk,
+        disk_limit,
     )
     runtime = Runtime(core, members.model, members.modules)
     try:

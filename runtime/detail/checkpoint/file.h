@@ -29,6 +29,7 @@ class File {
   /// Waits for an advisory lock, which lasts until the file is closed. A forked child does not keep
   /// it alive. Some file systems have no locks.
   void lock() const;
+  [[nodiscard]] int descriptor() const { return descriptor_; }
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
   /// For tests. It is asked before each change to the disk, and may answer with an error number.

@@ -4,7 +4,9 @@
 
 #include <twinmem/runtime/detail/checkpoint/reader.h>
 #include <twinmem/runtime/detail/checkpoint/streaming.h>
+#include <twinmem/runtime/detail/engine/engine.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 
 namespace twinmem::detail {
 namespace {
@@ -203,6 +205,34 @@ void CheckpointReader::read_range(const StoredTensor& tensor, std::int64_t first
     source.file.read(source.entries.at(part.key).offset_bytes + (begin - part.begin) * width,
                      static_cast<char*>(slice.mutable_data_ptr()) + (begin - first) * width,
                      (end - begin) * width);
+  }
+}
+
+bool CheckpointReader::refer(const Piece& piece) {
+  const at::Tensor& values = piece.values;
+  const StoredTensor& stored = *find(piece).at(0);
+  if (stored.parts.size() != 1 || stored.type.dtype != values.scalar_type() ||
+      values.numel() != stored.type.numel() || !values.is_contiguous() || values.is_conj() ||
+      values.is_neg()) {
+    return false;
+  }
+  const StoredPart& part = stored.parts.front();
+  const OpenFile& source = open(part.file);
+  const std::int64_t offset = source.entries.at(part.key).offset_bytes;
+  const Lock lock;
+  const Managed found = locate(values);
+  if (!found || !found.engine->has_disk() || offset % values.element_size() != 0) return false;
+  std::shared_ptr<DiskFile>& file = disk_files_[part.file];
+  if (!file) file = DiskFile::reopen(source.file.descriptor(), source.file.path());
+  count_write(values);
+  return found.engine->take_disk_copy(
+      values.storage(),
+      std::make_shared<DiskCopy>(file, offset, static_cast<std::int64_t>(values.nbytes())));
+}
+
+void CheckpointReader::read_or_refer(const std::vector<Piece>& pieces) {
+  for (const Piece& piece : pieces) {
+    if (!refer(piece)) read({piece});
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,8 @@
 #include <twinmem/runtime/detail/checkpoint/piece.h>
 
 namespace twinmem::detail {
+
+class DiskFile;
 
 /// The first few of `names` for a message, and how many more there are.
 std::string some_of(std::vector<std::string> names);
@@ -42,6 +45,9 @@ class TWINMEM_API CheckpointReader {
   void check_index() const;
   /// Writes into pieces that passed the check.
   void read(const std::vector<Piece>& pieces);
+  /// The same, but a tensor whose runtime has a disk takes the file for its disk copy where the
+  /// bytes are the same. It is then read as it is needed, and never written.
+  void read_or_refer(const std::vector<Piece>& pieces);
   /// Fills a flat CPU tensor of the stored type with checked elements, from `first` on.
   void read_items(const std::string& section, const std::string& name, std::int64_t first,
                   const at::Tensor& items) {
@@ -62,6 +68,7 @@ class TWINMEM_API CheckpointReader {
   void check_part(const StoredTensor& tensor, const StoredPart& part);
   void check_tie(const Piece& piece, const StoredTensor& first, const StoredTensor& second);
   std::string checksum_of(const StoredTensor& tensor, const StoredPart& part);
+  bool refer(const Piece& piece);
   void read_range(const StoredTensor& tensor, std::int64_t first, const at::Tensor& slice);
 
   std::string origin_;
@@ -70,6 +77,7 @@ class TWINMEM_API CheckpointReader {
   Index index_;
   /// They stay open, so that a save into the same folder cannot take them away after the check.
   std::map<std::string, OpenFile> files_;
+  std::map<std::string, std::shared_ptr<DiskFile>> disk_files_;
   std::map<std::pair<std::string, std::string>, std::string> checksums_;
 };
 

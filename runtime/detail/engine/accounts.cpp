@@ -19,6 +19,11 @@ void add_to(IterationStats& sum, const IterationStats& part) {
   }
   sum.evictions += part.evictions;
   sum.kept_bytes += part.kept_bytes;
+  sum.disk_read_bytes += part.disk_read_bytes;
+  sum.disk_written_bytes += part.disk_written_bytes;
+  sum.disk_busy_seconds += part.disk_busy_seconds;
+  sum.disk_wait_seconds += part.disk_wait_seconds;
+  sum.peak_disk_bytes = std::max(sum.peak_disk_bytes, part.peak_disk_bytes);
   sum.cpu_share = std::max(sum.cpu_share, part.cpu_share);
   sum.peak_activation_bytes = std::max(sum.peak_activation_bytes, part.peak_activation_bytes);
   sum.peak_model_bytes = std::max(sum.peak_model_bytes, part.peak_model_bytes);

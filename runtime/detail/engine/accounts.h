@@ -20,6 +20,16 @@ class Accounts {
   void count_move(Place to, TensorKind kind, std::int64_t bytes);
   void count_eviction() { ++current_.evictions; }
   void count_kept(std::int64_t bytes) { current_.kept_bytes += bytes; }
+  /// `spilled_bytes` are what the spill file holds now.
+  void count_disk(bool write, std::int64_t bytes, std::int64_t spilled_bytes) {
+    (write ? current_.disk_written_bytes : current_.disk_read_bytes) += bytes;
+    count_disk_work(0, spilled_bytes);
+  }
+  void count_disk_work(double busy_seconds, std::int64_t spilled_bytes) {
+    current_.disk_busy_seconds += busy_seconds;
+    current_.peak_disk_bytes = std::max(current_.peak_disk_bytes, spilled_bytes);
+  }
+  void count_disk_wait(double seconds) { current_.disk_wait_seconds += seconds; }
   void note_cpu_share(double share) { current_.cpu_share = std::max(current_.cpu_share, share); }
   void note_levels(std::int64_t model_bytes, std::int64_t activation_bytes,
                    std::int64_t host_bytes);

@@ -12,7 +12,9 @@ void* Engine::address(TensorId id) const {
 
 c10::Storage Engine::host_storage(TensorId id) {
   Block& block = *transfers_.block(id);
-  return block.borrows() ? c10::Storage() : block.host_storage();
+  if (block.borrows()) return {};
+  transfers_.use_on_host(id, true);
+  return block.host_storage();
 }
 
 void Engine::exchange(const c10::Storage& storage, std::int64_t begin, const at::Tensor& staged,
@@ -23,7 +25,13 @@ void Engine::exchange(const c10::Storage& storage, std::int64_t begin, const at:
   if (block.on_device()) {
     block.prepare(write);
     if (write) residency_.mark_dirty(block.id());
+  } else if (block.only_on_disk() && !write) {
+    begin += static_cast<const char*>(storage.data()) - block.visible_data();
+    transfers_.disk()->read_part(block, begin, static_cast<char*>(staged.data_ptr()),
+                                 staged.numel());
+    return;
   } else {
+    transfers_.use_on_host(block.id(), write);
     begin += static_cast<const char*>(storage.data()) - block.visible_data();
     memory = block.host_storage();
   }
@@ -46,6 +54,7 @@ void Engine::copy_across(Place to, TensorKind kind, const at::Tensor& target,
 Fence Engine::copy_slice(Place to, const at::Tensor& evicted, std::int64_t offset_bytes,
                          void* device_data, std::int64_t bytes) {
   Block& block = *Block::of(evicted.storage());
+  transfers_.use_on_host(block.id(), to == Place::Host);
   const Fence fence =
       block.copy_part(to == Place::Device ? Stream::ToDevice : Stream::ToHost,
                       block.host_address(evicted.data_ptr()) + offset_bytes, device_data, bytes);
@@ -54,7 +63,12 @@ Fence Engine::copy_slice(Place to, const at::Tensor& evicted, std::int64_t offse
 }
 
 HostArena::Lease Engine::copy_to_host(const at::Tensor& bytes) {
-  HostArena::Lease copy = transfers_.arena().allocate(bytes.numel());
+  HostArena::Lease copy = has_disk() ? transfers_.disk()->obtain(bytes.numel())
+                                     : transfers_.arena().allocate(bytes.numel());
+  if (has_disk()) {
+    for (const Fence last : {copy->reader, copy->worker})
+      state_.streams().order(Stream::ToHost, last);
+  }
   copy->writer = state_.streams().copy(Stream::ToHost, copy->data, bytes.data_ptr(), bytes.numel());
   accounts_.count_move(Place::Host, TensorKind::Other, bytes.numel());
   return copy;
@@ -64,7 +78,11 @@ Fence Engine::work_on_host(std::span<const HostAccess> accesses, HostBuffer& inp
                            std::function<void(std::span<void* const>)> work) {
   await_turn();
   std::vector<TensorId> ids;
-  for (const HostAccess& access : accesses) ids.push_back(locate(access.tensor).id);
+  std::vector<std::shared_ptr<void>> held;
+  for (const HostAccess& access : accesses) {
+    ids.push_back(locate(access.tensor).id);
+    if (has_disk()) held.push_back(transfers_.use_on_host(ids.back(), access.write));
+  }
   transfers_.replicate(ids);
   std::vector<void*> addresses;
   for (const auto& [tensor, write] : accesses) {

@@ -72,6 +72,7 @@ Engine::Engine(const Device& device, std::shared_ptr<PlacementPolicy> policy, co
       collector_(device.state()),
       timer_(state_.streams(), residency_.list()),
       pass_timer_(state_.streams(), residency_.foresight().pass()) {
+  open_disk(limits);
   if (planner_.policy().follows_passes()) residency_.foresight().plan_by_passes();
   if (limits.memory_limit) {
     const std::int64_t bytes = limits.memory_limit->bytes_of(device.total_bytes());
@@ -94,6 +95,7 @@ void Engine::shut_down() {
   await_turn();
   clients_.clear();
   backend().gauge().remove(this);
+  transfers_.close_disk();
   for (TensorId id = 0; id < residency_.id_count(); ++id) transfers_.remove(id);
   transfers_.let_arena_go();
   cap_.reset();
@@ -210,12 +212,13 @@ void Engine::check_total(const Growth& growth) const {
   const std::int64_t needed = HostArena::bytes_for(
       away, total / std::max<std::int64_t>(residency_.id_count() + growth.tensor_count, 1));
   if (needed <= host_room) return;
-  fail<HostMemoryError>("the model data will take ", format_bytes(total),
-                        ", but the device may hold ", format_bytes(device_room), " and the host ",
-                        format_bytes(host_room),
-                        host_room == host_limit ? " (host_limit)" : " (its available RAM)",
-                        ". Allow more of either. With room to swap, the host needs at least ",
-                        needed, " bytes", transfers_.arena().advice());
+  if (has_disk()) return check_disk_room(growth, needed);
+  fail<HostMemoryError>(
+      "the model data will take ", format_bytes(total), ", but the device may hold ",
+      format_bytes(device_room), " and the host ", format_bytes(host_room),
+      host_room == host_limit ? " (host_limit)" : " (its available RAM)",
+      ". Allow more of either, or let disk= name a folder to spill to. ",
+      "With room to swap, the host needs at least ", needed, " bytes", transfers_.arena().advice());
 }
 
 bool Engine::has_room(std::int64_t bytes) const {
@@ -224,7 +227,8 @@ bool Engine::has_room(std::int64_t bytes) const {
   const std::int64_t in_reach = now.limits.capacity_bytes - now.limits.slack_bytes -
                                 now.non_model_bytes - residency_.device_bytes() +
                                 residency_.held_bytes();
-  return bytes <= in_reach && transfers_.arena().has_room(bytes + residency_.host_bytes());
+  return bytes <= in_reach &&
+         (has_disk() || transfers_.arena().has_room(bytes + residency_.host_bytes()));
 }
 
 std::string Engine::explain(std::int64_t asked_bytes) const {
@@ -291,6 +295,7 @@ void Engine::end_iteration() {
     }
   }
   timer_.end_iteration(outcome);
+  if (has_disk()) transfers_.disk()->end_iteration();
   accounts_.end_iteration(steady, collector_.take_peak_bytes());
   transfers_.start_iteration();
   state_.refresh(steady);

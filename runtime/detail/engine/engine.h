@@ -80,6 +80,8 @@ struct Growth {
   std::int64_t largest_bytes = 0;
   /// RAM that the caller gives up for it.
   std::int64_t freed_host_bytes = 0;
+  /// The part of all model data that is read from its own files, and so needs no room on a disk.
+  std::int64_t stored_bytes = 0;
 };
 
 struct NewActivation {
@@ -262,6 +264,24 @@ class Engine final : public BlockOwner,
   /// Holds the compute stream until `fence`, and counts that as a stall.
   void wait(Fence fence);
 
+  // The disk below the host (disk.cpp). See Note [The disk].
+
+  [[nodiscard]] bool has_disk() const { return transfers_.disk() != nullptr; }
+  /// Makes bytes in a file the value of a managed storage, if the storage is a payload of that size
+  /// and is not in use. It needs a disk.
+  bool take_disk_copy(const c10::Storage& storage, std::shared_ptr<DiskCopy> copy);
+  /// The disk copy that a tensor's storages point into, or null.
+  [[nodiscard]] const DiskCopy* shown_disk_copy(TensorId id) const;
+  /// Whether the machine can spare `bytes` of RAM and keep a margin.
+  [[nodiscard]] bool can_spare_ram(std::int64_t bytes) const {
+    return bytes <= transfers_.arena().spare_bytes();
+  }
+  /// CPU memory with the values of a managed storage, which is a mapping of the file and so takes
+  /// no RAM until it is written. It needs a disk.
+  c10::Storage leave_on_disk(const c10::Storage& storage);
+  /// `run_undisturbed`, for work that reads these tensors on the device or the host.
+  void read_in_place(std::span<const Request> requests, absl::FunctionRef<void()> work);
+
   // Questions.
 
   [[nodiscard]] const Residency::Entry& entry(TensorId id) const { return residency_.entry(id); }
@@ -325,6 +345,9 @@ class Engine final : public BlockOwner,
   /// It tells lasting memory from activations in the message of an OutOfMemoryError.
   void begin_phase(bool stepping);
   void end_pass();
+  void open_disk(const Limits& limits);
+  /// `check_total`, where `away_bytes` are more than the host can hold.
+  void check_disk_room(const Growth& growth, std::int64_t away_bytes) const;
   [[nodiscard]] Conditions conditions() const;
   /// What the limits leave now for one more tensor of model data, or for an activation.
   [[nodiscard]] std::int64_t free_bytes(bool for_activation = false) const;
@@ -390,6 +413,7 @@ class Engine final : public BlockOwner,
   bool places_activations_ = false;
   bool stepping_ = false;
   bool prefetching_ = false;
+  bool reclaiming_ = false;
   bool packed_ = false;
 };
 

@@ -85,7 +85,9 @@ Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Resid
 
 bool Packer::movable(TensorId id) const {
   const auto& entry = residency_.entry(id);
-  return entry.present && entry.pins == 0 && !transfers_.exposed(id);
+  // A pack would have to be written, though its members are on the disk already.
+  return entry.present && entry.pins == 0 && !transfers_.exposed(id) &&
+         !transfers_.block(id)->disk_copy();
 }
 
 /// Tensors share a pack only if they are of one kind and all frozen or all written.
@@ -139,11 +141,12 @@ TensorId Packer::merge(const std::vector<TensorId>& members) {
       residency_.add(text(residency_.name(members[0]), " and ", members.size() - 1, " more"),
                      residency_.entry(members[0]).kind);
   auto pack = transfers_.new_block(id, bytes);
-  pack->reserve_host();
+  transfers_.disk() != nullptr ? transfers_.reserve_host(*pack) : pack->reserve_host();
   transfers_.evict(resident);
   char* data = pack->host_data();
   for (std::size_t i = 0; i < members.size(); ++i) {
     Block& member = *transfers_.block(members[i]);
+    transfers_.use_on_host(members[i], false);
     std::memcpy(data + offsets[i], member.host_data(), member.bytes());
   }
   for (std::size_t i = 0; i < members.size(); ++i) {

@@ -99,19 +99,35 @@ void Engine::take_storage(const c10::Storage& storage, const std::string& name, 
 c10::Storage Engine::make_copy(const std::string& name, TensorKind kind, const at::Tensor& values) {
   const std::int64_t bytes = values.numel();
   auto block = transfers_.new_block(vacant_id(name, kind), bytes);
+  if (values.is_meta() && has_disk()) {
+    // It gets memory with its values, which may stay in a file. Until then nothing can spill.
+    c10::Storage storage = block->make_storage(0, bytes);
+    admit(std::move(block));
+    return storage;
+  }
   // A model that is on the GPU already may take more than the cap allows.
   const bool crowded =
       backend().allocated_bytes() + bytes > limits().capacity_bytes - limits().slack_bytes;
-  try {
-    if (!values.is_cuda() || crowded) block->reserve_host();
-  } catch (const HostMemoryError&) {
-    if (bytes > limits().room_beside(0) - usage().device_bytes) throw;
+  const bool device_has_room = bytes <= limits().room_beside(0) - usage().device_bytes;
+  const bool prefers_host = !values.is_cuda() || crowded;
+  if (prefers_host && has_disk()) {
+    if (HostArena::Lease lease = transfers_.arena().try_allocate(bytes)) {
+      block->take_host_buffer(std::move(lease));
+    } else if (!device_has_room) {
+      transfers_.reserve_host(*block);
+    }
+  } else if (prefers_host) {
+    try {
+      block->reserve_host();
+    } catch (const HostMemoryError&) {
+      if (!device_has_room) throw;
+    }
   }
   c10::Storage target;
   try {
     if (!block->has_host_copy()) target = device_storage(backend(), bytes);
   } catch (const OutOfMemoryError&) {
-    block->reserve_host();
+    has_disk() ? transfers_.reserve_host(*block) : block->reserve_host();
   }
   if (block->has_host_copy()) target = block->host_storage();
   if (!values.is_meta()) bytes_of(target).copy_(values);

@@ -11,7 +11,7 @@ void Pins::add(const at::Tensor& tensor, Access access) {
   Managed found = locate(tensor);
   // The thread that had the turn may have put the tensor into a pack, or closed the engine.
   while (found && found.engine->await_turn()) found = locate(tensor);
-  if (!found) return;
+  if (!found) return Block::revive(storage_of(tensor));
   Engine& engine = *found.engine;
   auto* pins = std::find_if(by_engine_.begin(), by_engine_.end(),
                             [&](const EnginePins& other) { return other.engine.get() == &engine; });
@@ -56,7 +56,7 @@ void Pins::keep_still(std::size_t first_engine, absl::FunctionRef<void()> work) 
   const Lock lock;
   const EnginePins& pins = by_engine_[first_engine];
   for (const Request& request : pins.requests) pins.engine->announce({request.id, Access::Read});
-  pins.engine->run_undisturbed([&] { keep_still(first_engine + 1, work); });
+  pins.engine->read_in_place(pins.requests, [&] { keep_still(first_engine + 1, work); });
 }
 
 void Pins::release() noexcept {

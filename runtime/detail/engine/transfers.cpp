@@ -6,6 +6,20 @@
 
 namespace twinmem::detail {
 
+void Transfers::open_disk(std::shared_ptr<DiskFile> spill, DiskTier::Wait wait,
+                          bool seals_spilled) {
+  arena().use_pool();
+  home_.seals_spilled = seals_spilled;
+  disk_ = std::make_unique<DiskTier>(std::move(spill), *this, residency_, accounts_,
+                                     home_.device->streams(), std::move(wait));
+}
+
+std::shared_ptr<void> Transfers::use_on_host(TensorId id, bool write) {
+  if (!disk_) return nullptr;
+  disk_->use_on_host(id, write);
+  return disk_->hold(id);
+}
+
 void Transfers::install(std::unique_ptr<Block> block, Place place, bool exposed) {
   const TensorId id = block->id();
   remove(id);
@@ -38,6 +52,10 @@ bool Transfers::drop_kept_results() {
 void Transfers::fetch(TensorId id) {
   const ProfilerRange range("twinmem::fetch");
   Block& moving = *block(id);
+  // Allocating may evict other tensors, which must not take this one's host copy.
+  const std::shared_ptr<void> held = disk_ ? disk_->hold(id) : nullptr;
+  if (disk_) disk_->note_fetch(id);
+  if (moving.only_on_disk()) disk_->bring_to_host(id);
   // A block with no copy anywhere is a new tensor, which needs memory and no values.
   if (!moving.on_device() && !moving.has_host_copy() && !moving.borrows()) {
     moving.take_device_memory(home_.device->backend().allocate(moving.bytes()).data);
@@ -59,6 +77,11 @@ void Transfers::write_back(TensorId id) {
   const ProfilerRange range("twinmem::write_back");
   Block& moving = *block(id);
   if (log_enabled(LogLevel::Debug)) log(LogLevel::Debug, "write back ", residency_.name(id));
+  if (disk_) {
+    disk_->reserve_host(moving);
+    disk_->forget(moving);
+    disk_->note_write_back(id);
+  }
   moving.write_back();
   accounts_.count_move(Place::Host, residency_.entry(id).kind, moving.bytes());
   residency_.written_back(id);
@@ -88,17 +111,25 @@ void Transfers::replicate(std::span<const TensorId> ids) {
 }
 
 void Transfers::evict(std::span<const TensorId> ids) {
+  // A host with a disk below it may be smaller than what leaves at once.
+  if (disk_ && ids.size() > 1) {
+    for (const TensorId& id : ids) evict({&id, 1});
+    return;
+  }
   replicate(ids);
   for (const TensorId id : ids) {
-    if (block(id) == nullptr) continue;
+    if (block(id) == nullptr || (disk_ && !block(id)->on_device())) continue;
     if (log_enabled(LogLevel::Debug)) log(LogLevel::Debug, "evict ", residency_.name(id));
+    if (disk_) disk_->before_eviction(id);
     block(id)->drop();
     residency_.moved(id, Place::Host);
     accounts_.count_eviction();
+    if (disk_) disk_->after_eviction(id);
   }
 }
 
 void Transfers::reserve_host(Block& block, std::span<const TensorId> except) {
+  if (disk_) return disk_->reserve_host(block);
   if (block.host_copy_would_crowd()) release_replicas(except);
   try {
     block.reserve_host();
@@ -116,8 +147,13 @@ bool Transfers::release_replicas(std::span<const TensorId> except) {
         !resident->has_host_copy())
       continue;
     if (std::find(except.begin(), except.end(), resident->id()) != except.end()) continue;
-    resident->prepare(true);
-    residency_.mark_dirty(resident->id());
+    const DiskCopy* stored = resident->disk_copy().get();
+    if (stored != nullptr && stored->written()) {
+      resident->drop_host_copy();
+    } else {
+      resident->prepare(true);
+      residency_.mark_dirty(resident->id());
+    }
     released = true;
   }
   return released;

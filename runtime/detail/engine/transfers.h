@@ -8,6 +8,7 @@
 
 #include <twinmem/placement/detail/residency.h>
 #include <twinmem/runtime/detail/engine/accounts.h>
+#include <twinmem/runtime/detail/engine/disk_tier.h>
 #include <twinmem/stateful_tensor/detail/block.h>
 
 namespace twinmem::detail {
@@ -45,7 +46,7 @@ class Transfers {
   void fetch(TensorId id);
   void write_back(TensorId id);
   /// Evicts all of `ids`, or none if the host has no room for them. Before it gives up, it drops
-  /// all kept results, whether or not they are among `ids`.
+  /// all kept results, whether or not they are among `ids`. With a disk, they go one at a time.
   void evict(std::span<const TensorId> ids);
   /// Makes the host copies of `ids` valid, and leaves the device copies where they are.
   void replicate(std::span<const TensorId> ids);
@@ -53,6 +54,16 @@ class Transfers {
   void reserve_host(Block& block, std::span<const TensorId> except = {});
   /// Makes every tensor on the device the only copy. Returns whether that freed host memory.
   bool release_replicas(std::span<const TensorId> except = {});
+
+  /// Puts a disk below the host. Call it first. For `seals_spilled`, see `BlockHome`.
+  void open_disk(std::shared_ptr<DiskFile> spill, DiskTier::Wait wait, bool seals_spilled);
+  void close_disk() { disk_.reset(); }
+  /// Null if there is none.
+  [[nodiscard]] DiskTier* disk() const { return disk_.get(); }
+  /// Makes sure that a tensor which is not dirty has its host copy, for as long as the token lives.
+  /// With `write`, the caller is going to change that.
+  std::shared_ptr<void> use_on_host(TensorId id, bool write);
+  [[nodiscard]] bool written_unannounced(TensorId id) const { return written_unannounced_(id); }
 
   [[nodiscard]] HostArena& arena() const { return *home_.arena; }
   /// Gives up the arena, whose memory returns to the system once no storage points into it.
@@ -78,6 +89,7 @@ class Transfers {
   Accounts& accounts_;
   std::function<bool(TensorId)> written_unannounced_;
   std::vector<Payload> payloads_;
+  std::unique_ptr<DiskTier> disk_;
 };
 
 }  // namespace twinmem::detail

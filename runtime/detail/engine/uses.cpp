@@ -115,7 +115,8 @@ void Engine::prefetch(const std::vector<TensorId>& ids) {
   bool memory_short = false;
   const auto attempt = [&](TensorId id) {
     try {
-      if (!memory_short && !transfers_.postponed(id)) {
+      if (!memory_short && !transfers_.postponed(id) &&
+          (!has_disk() || transfers_.disk()->ready(id))) {
         transfers_.fetch(id);
         return;
       }
@@ -174,7 +175,8 @@ void Engine::carry_out(const Decision& decision) {
   try {
     for (const TensorId id : decision.write_back) {
       const auto& entry = residency_.entry(id);
-      if (entry.evictable() && entry.dirty && !exposed(id)) transfers_.write_back(id);
+      if (!entry.evictable() || !entry.dirty || exposed(id)) continue;
+      if (!has_disk() || transfers_.disk()->reserve_spare_room(id)) transfers_.write_back(id);
     }
   } catch (const HostMemoryError& error) {
     log(LogLevel::Debug, "a write-back was put off: ", error.what());
@@ -195,6 +197,7 @@ void Engine::adjust() {
     given_back_bytes_ = 0;
   }
   carry_out(decision);
+  if (has_disk()) transfers_.disk()->after_adjustment();
   // The waits come last, so that the prefetches above do not queue behind them.
   for (const TensorId id : unprepared_) {
     const auto& entry = residency_.entry(id);
@@ -235,6 +238,9 @@ bool Engine::written_unannounced(TensorId id) const {
 std::int64_t Engine::reclaim(std::int64_t bytes) {
   if (planner_.asking() || prefetching_ || change_interrupted()) return 0;
   const Change change(*this);
+  const absl::Cleanup done = [this, outer = std::exchange(reclaiming_, true)] {
+    reclaiming_ = outer;
+  };
   const std::int64_t before = backend().allocated_bytes();
   try {
     if (residency_.held_bytes() == 0 && !turn_.kept_by_other()) release_spare_pins();

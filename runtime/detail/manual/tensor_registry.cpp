@@ -79,7 +79,14 @@ void TensorRegistry::point_at_block(TensorId id, const at::Tensor& payload) {
 
 void TensorRegistry::detach(StatefulTensor& tensor) {
   if (!stored(tensor).defined()) return;
-  const at::Tensor values = payload(tensor, false);
+  at::Tensor values = payload(tensor, false);
+  // The host's memory must stay free for the tensors that are still on the disk.
+  if (engine_->has_disk() && !on_device(tensor) && !values.is_same(stored(tensor))) {
+    const c10::Storage own =
+        plain_cpu_storage(static_cast<std::int64_t>(values.storage().nbytes()));
+    bytes_of(own).copy_(bytes_of(values.storage()));
+    values = tensor_on(own, values);
+  }
   if (!values.is_same(stored(tensor))) stored(tensor).set_data(values);
   engine_->remove(id_of(tensor));
 }

@@ -9,6 +9,7 @@ const char* type_name(const std::exception& error) {
   if (dynamic_cast<const InvalidArgumentError*>(&error) != nullptr) return "InvalidArgumentError";
   if (dynamic_cast<const StateError*>(&error) != nullptr) return "StateError";
   if (dynamic_cast<const OutOfMemoryError*>(&error) != nullptr) return "OutOfMemoryError";
+  if (dynamic_cast<const DiskError*>(&error) != nullptr) return "DiskError";
   if (dynamic_cast<const HostMemoryError*>(&error) != nullptr) return "HostMemoryError";
   if (dynamic_cast<const PolicyError*>(&error) != nullptr) return "PolicyError";
   if (dynamic_cast<const DeviceError*>(&error) != nullptr) return "DeviceError";

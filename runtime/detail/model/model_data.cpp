@@ -87,12 +87,14 @@ void ModelData::check(const ModelTensors& model) const {
   std::int64_t total_bytes = buffer_bytes;
   buffer_bytes += engine_.usage().fixed_bytes;
   std::int64_t host_bytes = 0;
+  std::int64_t stored_bytes = frozen_unfilled_bytes_;
   std::int64_t largest_bytes = 0;
   std::string largest;
   for (const AliasGroup& aliases : alias_groups(model.weights)) {
     const auto& [name, tensor] = *aliases.tensors[0];
     total_bytes += aliases.bytes();
     if (tensor.is_cpu()) host_bytes += aliases.bytes();
+    if (tensor.is_meta()) stored_bytes += aliases.bytes();
     if (aliases.bytes() > largest_bytes) {
       largest_bytes = aliases.bytes();
       largest = name;
@@ -104,7 +106,8 @@ void ModelData::check(const ModelTensors& model) const {
   engine_.check_total({.bytes = total_bytes,
                        .tensor_count = std::ssize(model.weights),
                        .largest_bytes = largest_bytes,
-                       .freed_host_bytes = host_bytes});
+                       .freed_host_bytes = host_bytes,
+                       .stored_bytes = stored_bytes});
 }
 
 void ModelData::remember(const at::Tensor& tensor, const std::string& name) {
@@ -168,7 +171,9 @@ void ModelData::take_weights(const std::vector<NamedTensor>& weights) {
       for (const NamedTensor* member : aliases.tensors) move_to_device(member->tensor);
       continue;
     }
-    const bool was_on_gpu = aliases.tensors[0]->tensor.is_cuda();
+    const at::Tensor& first = aliases.tensors[0]->tensor;
+    if (first.is_meta() && !first.requires_grad()) frozen_unfilled_bytes_ += aliases.bytes();
+    const bool was_on_gpu = first.is_cuda();
     take_copy(aliases, TensorKind::Weight);
     // Free the fixed segment that the weight was in, so that later copies use expandable ones.
     if (was_on_gpu && aliases.bytes() >= kLeastSegmentBytes) {

@@ -52,6 +52,8 @@ class ModelData {
   void review_views();
   /// Where the first weights were when they were taken.
   [[nodiscard]] c10::Device origin() const { return origin_; }
+  /// The frozen weights that came without values, and so are likely to have a file of their own.
+  [[nodiscard]] std::int64_t frozen_unfilled_bytes() const { return frozen_unfilled_bytes_; }
 
  private:
   struct Record {
@@ -71,6 +73,7 @@ class ModelData {
   /// Tensors that wait for their values, each with its former self on the meta device.
   std::vector<std::pair<at::Tensor, at::Tensor>> unfilled_;
   FlatBuffers flat_buffers_;
+  std::int64_t frozen_unfilled_bytes_ = 0;
   bool warned_of_views_ = false;
   std::size_t records_after_purge_ = 0;
   c10::Device origin_ = c10::kCPU;

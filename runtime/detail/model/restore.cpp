@@ -1,6 +1,7 @@
 #include <ATen/ops/empty.h>
 #include <absl/container/flat_hash_map.h>
 
+#include <twinmem/runtime/detail/engine/spilled_storages.h>
 #include <twinmem/runtime/detail/model/restore.h>
 #include <twinmem/runtime/detail/torch/key.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
@@ -23,6 +24,19 @@ c10::Device choose_target(Engine& engine, c10::Device origin) {
   return c10::kCPU;
 }
 
+c10::Storage plain_copy(Engine& engine, const c10::Storage& old, c10::Device target) {
+  const auto bytes = static_cast<std::int64_t>(old.nbytes());
+  if (target.is_cpu() && engine.has_disk() && locate(old).engine == &engine &&
+      !engine.can_spare_ram(bytes)) {
+    return engine.leave_on_disk(old);
+  }
+  c10::Storage plain =
+      target.is_cpu() ? plain_cpu_storage(bytes)
+                      : at::empty({bytes}, at::TensorOptions(at::kByte).device(target)).storage();
+  if (!copy_spilled(plain, old)) bytes_of(plain).copy_(bytes_of(old));
+  return plain;
+}
+
 /// Returns the bytes that were copied.
 std::int64_t restore(Engine& engine, const std::vector<at::Tensor>& sharers, c10::Device target) {
   const Lock lock;
@@ -32,10 +46,7 @@ std::int64_t restore(Engine& engine, const std::vector<at::Tensor>& sharers, c10
   const bool emulated = old.device().is_cpu() && engine.backend().owns(old.data_ptr());
   const bool elsewhere = old.device() != engine.backend().torch_device();
   if (!managed && !emulated && (elsewhere || old.device() == target)) return 0;
-  const c10::Storage plain =
-      target.is_cpu() ? plain_cpu_storage(bytes)
-                      : at::empty({bytes}, at::TensorOptions(at::kByte).device(target)).storage();
-  bytes_of(plain).copy_(bytes_of(old));
+  const c10::Storage plain = plain_copy(engine, old, target);
   if (old.device() == target) {
     // The storage stays the same object, so views and state dicts follow.
     old.set_data_ptr_noswap(plain.set_data_ptr({}));

@@ -134,7 +134,9 @@ void RuntimeCore::check_training(const Growth& growth, std::int64_t op_bytes,
   const std::int64_t needed = op_bytes + engine_->usage().fixed_bytes;
   engine_->check_limit(needed, text("one op of the optimizer needs ", format_bytes(needed),
                                     " to update ", data_.name_of(weight)));
-  engine_->check_total(growth);
+  Growth beside_files = growth;
+  beside_files.stored_bytes = data_.frozen_unfilled_bytes();
+  engine_->check_total(beside_files);
   engine_->expect_growth(growth.bytes);
 }
 

@@ -44,6 +44,10 @@ std::int64_t class_bytes(std::int64_t bytes, HostArena::Fit fit) {
   return round_up(bytes, fit == HostArena::Fit::Loose ? relative_step(bytes) : class_step(bytes));
 }
 
+std::int64_t margin_bytes() {
+  return std::min(physical_host_bytes() / kMarginsInRam, kMostMarginBytes);
+}
+
 /// Free buffers of sizes that are no longer asked for must not pile up.
 bool piled_up(std::int64_t free_bytes, std::int64_t peak_used_bytes) {
   return free_bytes > peak_used_bytes + kMostSlabBytes;
@@ -55,6 +59,7 @@ void HostArena::Return::operator()(HostBuffer* buffer) const {
   const Lock lock;
   arena->used_bytes_ -= buffer->bytes;
   --arena->mappings_.at(buffer->mapping).leases;
+  if (arena->pooled_) return arena->return_to_pool(std::unique_ptr<HostBuffer>(buffer));
   (buffer->loose ? arena->free_loose_ : arena->free_exact_)[buffer->bytes].emplace_back(buffer);
 }
 
@@ -91,9 +96,14 @@ bool HostArena::would_crowd(std::int64_t bytes, Fit fit) const {
                                           : free_exact_.contains(bytes);
   if (reusable || bytes < kLeastOwnMappingBytes) return false;
   if (crowded_from_bytes) return mapped_bytes_ >= *crowded_from_bytes;
-  const std::int64_t margin = std::min(physical_host_bytes() / kMarginsInRam, kMostMarginBytes);
+  const std::int64_t margin = margin_bytes();
   // An arena that is smaller than the margin has little to give.
   return mapped_bytes_ > margin && bytes + margin > available_host_bytes();
+}
+
+std::int64_t HostArena::spare_bytes() const {
+  if (crowded_from_bytes) return *crowded_from_bytes - mapped_bytes_;
+  return available_host_bytes() - margin_bytes();
 }
 
 std::shared_ptr<void> HostArena::overdraw() {
@@ -161,16 +171,22 @@ std::unique_ptr<HostBuffer> HostArena::make(std::int64_t bytes) {
   return std::make_unique<HostBuffer>(HostBuffer{.data = data, .bytes = bytes, .mapping = data});
 }
 
-HostArena::Lease HostArena::allocate(std::int64_t bytes, Fit fit) {
-  Lock::check_held();
-  const bool loose = fit == Fit::Loose;
-  bytes = class_bytes(bytes, fit);
+std::unique_ptr<HostBuffer> HostArena::take_by_size(std::int64_t bytes, bool loose) {
   std::unique_ptr<HostBuffer> buffer = loose ? reuse(free_loose_, bytes, kMostLooseExcess * bytes)
                                              : reuse(free_exact_, bytes, bytes);
   if (!buffer) buffer = make(bytes);
   // What is still free after a trim lies in slabs that are partly in use.
   if (!buffer) buffer = reuse(free_exact_, bytes, kLeastOwnMappingBytes);
   if (!buffer) buffer = reuse(free_loose_, bytes, kLeastOwnMappingBytes);
+  return buffer;
+}
+
+HostArena::Lease HostArena::allocate(std::int64_t bytes, Fit fit) {
+  Lock::check_held();
+  const bool loose = fit == Fit::Loose;
+  if (!pooled_) bytes = class_bytes(bytes, fit);
+  std::unique_ptr<HostBuffer> buffer =
+      pooled_ ? take_from_pool(bytes, true) : take_by_size(bytes, loose);
   if (!buffer) {
     fail<HostMemoryError>(
         "cannot get ", format_bytes(bytes), " more of host memory for ",
@@ -179,9 +195,14 @@ HostArena::Lease HostArena::allocate(std::int64_t bytes, Fit fit) {
         limit_bytes_ - mapped_bytes_ < unmapped_room_bytes()
             ? text("host_limit is ", format_bytes(limit_bytes_))
             : text("only ", format_bytes(available_host_bytes()), " of RAM is available"),
-        ". Allow more host memory or more device memory", advice_);
+        ". Allow more host memory or more device memory",
+        pooled_ ? "" : ", or let disk= name a folder to spill to", advice_);
   }
   buffer->loose = loose;
+  return lease(std::move(buffer));
+}
+
+HostArena::Lease HostArena::lease(std::unique_ptr<HostBuffer> buffer) {
   ++mappings_.at(buffer->mapping).leases;
   used_bytes_ += buffer->bytes;
   peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes_);
@@ -204,6 +225,7 @@ void HostArena::trim() {
     const auto at = next++;
     if (!idle(*at)) continue;
     const HostMapping memory = mappings_.extract(at).mapped().memory;
+    if (pooled_) remove_from_pool(memory.data);
     if (memory.data == slab_) slab_left_bytes_ = 0;
     mapped_bytes_ -= memory.bytes;
     unmap_host(device_->backend(), memory);

@@ -11,6 +11,8 @@
 
 #include <twinmem/stateful_tensor/detail/device_state.h>
 #include <twinmem/stateful_tensor/detail/host/pinned.h>
+#include <twinmem/stateful_tensor/detail/host/ranges.h>
+#include <twinmem/stateful_tensor/tensor_state.h>
 
 namespace twinmem::detail {
 
@@ -25,6 +27,8 @@ struct HostBuffer {
   char* mapping = nullptr;
   /// It was made for `HostArena::Fit::Loose`.
   bool loose = false;
+  /// In a pool, the block that was given it.
+  TensorId owner = -1;
 };
 
 /// Pinned memory. A large buffer is a mapping of its own, in whole pages. Small ones come in size
@@ -48,6 +52,16 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
   };
   using Lease = std::unique_ptr<HostBuffer, Return>;
 
+  /// What a stretch of the pool remembers: while it is free, the last work on any part of it.
+  struct PoolTag {
+    Fence reader;
+    Fence writer;
+    Fence worker;
+    const HostBuffer* buffer = nullptr;
+
+    void merge(const PoolTag& other);
+  };
+
   HostArena(std::shared_ptr<DeviceState> device, std::int64_t limit_bytes)
       : device_(std::move(device)), limit_bytes_(limit_bytes) {}
   ~HostArena();
@@ -56,6 +70,16 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
 
   /// Throws HostMemoryError.
   Lease allocate(std::int64_t bytes, Fit fit = Fit::Exact);
+  /// From now on, buffers of all sizes are cut from a few large mappings. It suits an arena that is
+  /// always full, where one size must make way for another without pinning anew. Call it first.
+  void use_pool() { pooled_ = true; }
+  /// Only for a pool. It returns null rather than wait for the device or crowd the machine.
+  Lease try_allocate(std::int64_t bytes);
+  [[nodiscard]] const Ranges<PoolTag>& pool() const { return pool_; }
+  /// The room that a buffer takes in the pool.
+  [[nodiscard]] static std::int64_t pooled_bytes(std::int64_t bytes);
+  /// How much more the machine can spare and still keep a margin, whatever the limit.
+  [[nodiscard]] std::int64_t spare_bytes() const;
   /// Returns the mappings that nobody uses to the system. It waits for the device if there are any.
   void trim();
   /// While the token lives, `allocate` may pass the limit, with a warning.
@@ -90,6 +114,14 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
   static std::unique_ptr<HostBuffer> reuse(FreeBuffers& free, std::int64_t least_bytes,
                                            std::int64_t most_bytes);
   std::unique_ptr<HostBuffer> make(std::int64_t bytes);
+  std::unique_ptr<HostBuffer> take_by_size(std::int64_t bytes, bool loose);
+  Lease lease(std::unique_ptr<HostBuffer> buffer);
+
+  // The pool (arena_pool.cpp). With `insist`, it may trim, crowd the machine and overdraw.
+  bool grow_pool(std::int64_t bytes, bool insist);
+  std::unique_ptr<HostBuffer> take_from_pool(std::int64_t bytes, bool insist);
+  void return_to_pool(std::unique_ptr<HostBuffer> buffer);
+  void remove_from_pool(const char* mapping);
 
   std::shared_ptr<DeviceState> device_;
   std::int64_t limit_bytes_;
@@ -98,6 +130,7 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
   /// Both are by size.
   FreeBuffers free_exact_;
   FreeBuffers free_loose_;
+  Ranges<PoolTag> pool_;
   /// The slab that new small buffers are cut from.
   char* slab_ = nullptr;
   char* slab_next_ = nullptr;
@@ -106,6 +139,7 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
   std::int64_t used_bytes_ = 0;
   std::int64_t peak_used_bytes_ = 0;
   int overdrafts_ = 0;
+  bool pooled_ = false;
   bool warned_overdraft_ = false;
   bool warned_unpinned_ = false;
 };

@@ -69,9 +69,13 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& other) {
 }
 
 void seal_storage(const c10::Storage& storage, std::string message) {
-  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  impl.set_data_ptr_noswap({nullptr, storage.device()});
-  impl.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+  storage.set_data_ptr_noswap({nullptr, storage.device()});
+  forbid_access(storage, std::move(message));
+}
+
+void forbid_access(const c10::Storage& storage, std::string message) {
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      std::move(message));
 }
 
 void unseal_storage(const c10::Storage& storage) {

@@ -55,6 +55,10 @@ inline const c10::DataPtr& unchecked_data_ptr(const c10::Storage& storage) {
   return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
 }
 
+inline const c10::DataPtr& unchecked_data_ptr(c10::StorageImpl& storage) {
+  return storage._mutable_data_ptr_no_checks();
+}
+
 /// The version counter, which every in-place op raises. It is zero for an inference tensor.
 std::uint32_t version_of(const at::Tensor& tensor);
 /// Raises it, so that a backward pass which saved the old values fails.
@@ -72,6 +76,8 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& other);
 
 /// Takes the memory from a storage, and makes every request for its pointer throw `message`.
 void seal_storage(const c10::Storage& storage, std::string message);
+/// The same, but the storage keeps its memory.
+void forbid_access(const c10::Storage& storage, std::string message);
 /// Lets a sealed storage be given memory and used again.
 void unseal_storage(const c10::Storage& storage);
 

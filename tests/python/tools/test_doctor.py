@@ -29,6 +29,19 @@ def quick(monkeypatch):
     monkeypatch.setattr(_core, "measure_cpu_update_rate", lambda rule: measure(rule, 1 << 16))
 
 
+def test_a_disk_is_measured_if_one_is_named(capsys, quick, tmp_path, monkeypatch):
+    measure = _core.measure_disk
+    monkeypatch.setattr(_core, "measure_disk", lambda folder, _: measure(folder, 4 << 20))
+    assert main(["doctor", "--device", DEVICE, "--json", "--disk", str(tmp_path)]) == 0
+    figures = json.loads(capsys.readouterr().out)["checks"]["disk"]["figures"]
+    assert min(figures[f"{way}_bytes_per_second"] for way in ("read", "write")) > 0
+    assert not list(tmp_path.iterdir())
+    assert main(["doctor", "--device", DEVICE, "--disk", str(tmp_path / "missing")]) == 1
+    assert "No such file" in capsys.readouterr().out
+    monkeypatch.setattr(_core, "measure_disk", lambda *_: figures | {"in_ram": True})
+    assert "tmpfs" in _doctor._check_disk(str(tmp_path)).fix
+
+
 def test_a_working_machine_passes(capsys, quick):
     assert main(["doctor", "--device", DEVICE, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -355,7 +355,7 @@ class TestRemedies:
             (
                 {},
                 "--memory-limit 260MiB --tokens 256 --host-limit 150MiB --built-on-gpu",
-                ["8-bit state", "LoRA", "8 GPUs", "more RAM"],
+                ["8-bit state", "LoRA", "8 GPUs", "a disk below the RAM", "more RAM"],
             ),
             (
                 {},
@@ -433,3 +433,20 @@ class TestActivations:
         assert tight.fits
         assert tight.offloaded_bytes > tight.non_model_bytes - GIB > 0 == tight.kept_bytes
         assert twinmem.report(tight.trace).advice.startswith("Turn on activation checkpointing: ")
+
+
+def test_a_disk_takes_what_the_host_cannot_hold(small, run):
+    job = {"memory_limit": "400MiB", "tokens": 256, "host_limit": "64MiB"}
+    without = twinmem.plan(small, **job)
+    missing = without.least_host_bytes - 64 * 2**20
+    (remedy,) = [each["options"] for each in without.remedies if "disk" in each["change"]]
+    answer = twinmem.plan(small, **job, **remedy, disk_bytes_per_second=1e9)
+    assert (without.fits, answer.fits, answer.bottleneck) == (False, True, "the disk")
+    assert answer.disk_read_bytes == answer.disk_written_bytes == answer.least_disk_bytes == missing
+    assert answer.step_seconds == pytest.approx(2 * missing / 1e9)
+    assert not twinmem.plan(small, **job, disk_limit=missing - 1).fits
+
+    flags = "--memory-limit 200MiB --tokens 256 --host-limit 16MiB --lora --disk-limit 1MiB"
+    code, out, _ = run(small, *flags.split())
+    assert code == 0
+    assert "and writes 0 B" in out

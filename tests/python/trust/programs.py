@@ -99,6 +99,8 @@ class Program:
     #: Whether each activation is placed and each result kept, as in a large model.
     stress: bool = False
     autocast: bool = False
+    #: Whether the host holds only a few tensors, and a disk the others.
+    disk: bool = False
 
 
 index = st.integers(0, 20)
@@ -140,6 +142,7 @@ programs = st.builds(
     actions=st.lists(st.tuples(st.just("train"), train) | action, min_size=3, max_size=10),
     stress=st.booleans(),
     autocast=st.sampled_from([False, False, True]),
+    disk=st.sampled_from([False, False, True]),
 )
 
 
@@ -168,6 +171,10 @@ class Run:
             limit = int((self.program.limit + 3 * threads) * self.largest)
             policy = EvictAll() if self.program.policy == "evict all" else self.program.policy
             limits = {"model_data_limit": limit, "policy": policy}
+            if self.program.disk:
+                # An update on the CPU has a weight, its gradient and its state on the host.
+                host_limit = (6 if self.deferred else 2) * (self.largest + 2048)
+                limits |= {"host_limit": host_limit, "disk": tempfile.gettempdir()}
         # Outside a runtime, twinmem's AdamW cannot see which elements a write has changed.
         if self.limited or self.deferred:
             self.rt = twinmem.manage(self.model, self.optimizer, self.device, **limits)

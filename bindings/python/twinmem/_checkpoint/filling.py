@@ -66,7 +66,7 @@ class Filler:
         if self._unset:
             self._initialise()
         if self._reader is not None:
-            self._reader.read([part.piece() for part in self._found])
+            self._reader.read_or_refer([part.piece() for part in self._found])
 
     def _initialise(self) -> None:
         for tensor in self._unset:

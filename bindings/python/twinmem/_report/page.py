@@ -10,6 +10,7 @@ from typing import Any
 
 from twinmem._core import Trace, format_bytes
 from twinmem._report.diagnosis import KINDS, activations_text, format_seconds
+from twinmem._report.disk import disk_text
 from twinmem._traces import Span, Timeline
 
 # The plots share one time axis, this many units wide, with room for labels on its left.
@@ -374,7 +375,8 @@ def render(
         "Copies and stalls": plots.lanes(),
         "Where each tensor is": plots.tensors()
         + _table(["", "On the device", "Moves each step", "On the host"], homes)
-        + f"<p>{activations_text(figures['activations'])}</p>",
+        + f"<p>{activations_text(figures['activations'])}</p>"
+        + (f"<p>{disk_text(figures['disk'])}</p>" if figures["disk"] else ""),
         "Move volume per iteration": _volumes(figures, history),
         **({"The host": _host(history)} if history else {}),
         "Policies that keep the limit": _policies(figures),

@@ -23,6 +23,7 @@ from twinmem._report.diagnosis import (
     homes_text,
     measured_finding,
 )
+from twinmem._report.disk import disk_figures, disk_finding, disk_text
 from twinmem._traces import (
     PathLike,
     ReplayResult,
@@ -92,17 +93,24 @@ class Report:
             changed: dict[str, Any] = {**self._limits, name: size}
             return replay(trace, **changed, bytes_per_second=bytes_per_second)
 
-        self.bottleneck, self.advice = measured_finding(
-            self._history, self._result, self._policy
-        ) or (
-            bottleneck(self._result),
-            advise(
-                trace, self._result, self._policies, (name, self._limits.get(name, 2**60)), at_limit
-            ),
+        self._disk = disk_figures(self._history, self._result)
+        self.bottleneck, self.advice = (
+            disk_finding(self._disk, self._result)
+            or measured_finding(self._history, self._result, self._policy)
+            or (
+                bottleneck(self._result),
+                advise(
+                    trace,
+                    self._result,
+                    self._policies,
+                    (name, self._limits.get(name, 2**60)),
+                    at_limit,
+                ),
+            )
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """All that the summary says, ready for JSON. Only `measured` is not from the replay."""
+        """All that the summary says, ready for JSON. `measured` and `disk` are not replayed."""
         return {
             "bottleneck": self.bottleneck,
             "advice": self.advice,
@@ -117,6 +125,7 @@ class Report:
                 policy: {name: getattr(result, name) for name in _FIGURES}
                 for policy, result in self._policies.items()
             },
+            "disk": self._disk,
             "measured": self._history[-1] if self._history else None,
         }
 
@@ -142,6 +151,8 @@ class Report:
                 f"Last iteration  {format_bytes(last['move_volume'])} moved and "
                 f"{format_seconds(last['stall_seconds'])} of stalls, as measured"
             )
+        if self._disk:
+            lines.append(disk_text(self._disk))
         if activations := activations_text(activation_figures(self._trace, result)):
             lines.append(activations)
         if count := len(self._trace.recent):

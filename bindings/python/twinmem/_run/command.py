@@ -20,7 +20,9 @@ from twinmem._run.site import sitecustomize
 from twinmem._tools import options
 from twinmem.integrations.trainer_optimizer import OPTIMIZERS
 
-_OPTIONS = "optimizer device memory_limit model_data_limit host_limit policy activations"
+_OPTIONS = (
+    "optimizer device memory_limit model_data_limit host_limit disk disk_limit policy activations"
+)
 
 
 def add_command(subparsers: Any) -> None:
@@ -40,6 +42,8 @@ def add_command(subparsers: Any) -> None:
     add("--memory-limit", type=options.size, metavar="L", help="a cap on all device memory")
     add("--model-data-limit", type=options.size, metavar="L", help="a cap on model data alone")
     add("--host-limit", type=options.size, metavar="L", help="a cap on pinned host memory")
+    add("--disk", metavar="FOLDER", help="for what the host cannot hold")
+    add("--disk-limit", type=options.size, metavar="L", help="a cap on what is kept there")
     add("--policy", metavar="P", help=f"{options.POLICY_HELP} (default: auto)")
     add("--activations", choices=("auto", "resident"), help="resident leaves them on the device")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")

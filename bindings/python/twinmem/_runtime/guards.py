@@ -14,6 +14,7 @@ from twinmem import _core
 from twinmem._errors import StateError
 from twinmem._leaves import is_wrapper
 from twinmem._members import Members
+from twinmem._runtime import spilled
 from twinmem._torch import patches
 
 
@@ -30,6 +31,8 @@ class Guards:
         self.graphs_built = self.graphs_run = False
         self.follow(members)
         _patches.join(self)
+        if core.has_disk:
+            spilled.join(self)
 
     def follow(self, members: Members) -> None:
         # PyTorch refuses to swap a tensor that has a weak reference. That stops a caller who
@@ -50,6 +53,7 @@ class Guards:
     def remove(self) -> None:
         self._references.clear()
         _patches.leave(self)
+        spilled.leave(self)
 
 
 def _refuse_swap(tensor: torch.Tensor) -> None:

@@ -26,6 +26,8 @@ _WAYS = ("h2d", "d2h", "both")
 # A full link of PCIe 3, the oldest in use, carries about 12 GB/s.
 _SLOW_LINK = 10e9
 _SLOW_PINNING = 0.5e9
+# A SATA drive carries about 0.5 GB/s, and any NVMe drive more than this.
+_SLOW_DISK = 1e9
 
 
 @dataclasses.dataclass
@@ -156,6 +158,22 @@ def _check_link(link: dict[str, Any], emulated: bool) -> Finding:
     return finding
 
 
+def _check_disk(folder: str) -> Finding:
+    most = min(256 * _MIB, _core.describe_machine()["available_host_bytes"] // 16)
+    disk = _core.measure_disk(os.path.expanduser(folder), most)
+    read, write = disk["read_bytes_per_second"], disk["write_bytes_per_second"]
+    finding = Finding(
+        f"{format_bytes(disk['free_bytes'])} free, reads {_rate(read)}, writes {_rate(write)}"
+        + ("" if disk["direct"] else " (through the page cache, so the drive may be slower)"),
+        dict(disk),
+    )
+    if disk["in_ram"]:
+        return finding.warn("The folder is in RAM (tmpfs). Choose one on a drive.")
+    if min(read, write) < _SLOW_DISK:
+        return finding.warn("That is slow for training. Choose a folder on a local NVMe drive.")
+    return finding
+
+
 def _check_cpu() -> Finding:
     threads, cores = torch.get_num_threads(), _core.describe_machine()["usable_cores"]
     rate, coded_rate = (_core.measure_cpu_update_rate(rule_of(name)) for name in OPTIMIZER_NAMES)
@@ -202,7 +220,7 @@ def _check_training(device: Device) -> Finding:
     )
 
 
-def examine(asked: str) -> dict[str, Finding]:
+def examine(asked: str, disk: str | None = None) -> dict[str, Finding]:
     """Runs every check that the ones before it leave possible."""
     findings = {"versions": _check_versions()}
 
@@ -237,6 +255,10 @@ def examine(asked: str) -> dict[str, Finding]:
     if device is not None:
         opened = device
         attempt("link", lambda: measure(opened), free_memory)
+    if disk is not None:
+        attempt(
+            "disk", lambda: _check_disk(disk), "Name a folder that has room and can be written."
+        )
     attempt("cpu_update", _check_cpu, free_memory)
     if device is not None:
         attempt(
@@ -255,7 +277,7 @@ def _device_name(text: str) -> str:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    findings = examine(arguments.device)
+    findings = examine(arguments.device, arguments.disk)
     statuses = {finding.status for finding in findings.values()}
     failed = "error" in statuses or (arguments.strict and "warning" in statuses)
     if arguments.json:
@@ -284,6 +306,7 @@ def add_command(subparsers: Any) -> None:
         metavar="D",
         help="cuda, cuda:N or emulated (default: a GPU if there is one)",
     )
+    parser.add_argument("--disk", metavar="FOLDER", help="measure a folder for disk= too")
     parser.add_argument("--strict", action="store_true", help="let a warning fail too")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=_run)

@@ -93,6 +93,15 @@ def _add_machine(add: Callable[..., object]) -> None:
         metavar="L",
         help="a size, none, or auto for what this machine can spare (default)",
     )
+    add("--disk", metavar="FOLDER", help="for what the host cannot hold; it is measured")
+    add("--disk-limit", type=options.size, metavar="L", help="the room on such a disk")
+    add(
+        "--disk-rate",
+        dest="disk_bytes_per_second",
+        type=options.rate,
+        metavar="R",
+        help="its rate (default: as measured, or 2GB/s)",
+    )
     add(
         "--link-rate",
         dest="bytes_per_second",

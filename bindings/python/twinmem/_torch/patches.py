@@ -67,7 +67,7 @@ def _around(owner: object, name: str, wrapper: Callable[..., Any]) -> Patch:
     return Patch(owner, name, patched)
 
 
-def _before(owner: object, name: str, first: Callable[..., None]) -> Patch:
+def _before(owner: object, name: str, first: Callable[..., object]) -> Patch:
     hidden = torch.compiler.disable(first)
 
     def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -128,6 +128,29 @@ def before_raw_reads(settle: Callable[[], None]) -> list[Undoable]:
             (nn.Parameter, ("__reduce_ex__", "untyped_storage")),
         )
         for name in names
+    ]
+
+
+def around_storage_copies(
+    is_spilled: Callable[[Any], bool], copy_spilled: Callable[[Any, Any], bool]
+) -> list[Undoable]:
+    """Has `copy_spilled(target, source)` try each copy of a whole storage first. Savers ask for the
+    address before they read, so `is_spilled` can refuse a storage there."""
+    kind = torch.UntypedStorage
+
+    def copy(original: Callable[..., Any], target: Any, source: Any, *args: Any, **kw: Any) -> Any:
+        if isinstance(source, kind) and copy_spilled(target, source):
+            return target
+        return original(target, source, *args, **kw)
+
+    def write(original: Callable[..., Any], storage: Any, *args: Any) -> Any:
+        in_ram = kind(storage.nbytes()).copy_(storage) if is_spilled(storage) else storage
+        return original(in_ram, *args)
+
+    return [
+        _around(kind, "copy_", copy),
+        _around(kind, "_write_file", write),
+        _before(kind, "data_ptr", is_spilled),
     ]
 
 

@@ -71,6 +71,10 @@ class Plan:
     trained_parameters: int = 0
     gpu: str = ""
     gpus: int = 1
+    #: With a disk below a host that is too small: the room there, and the traffic of a step.
+    least_disk_bytes: int = 0
+    disk_read_bytes: int = 0
+    disk_written_bytes: int = 0
     #: What the plan takes for granted, each as a sentence.
     assumptions: list[str] = dataclasses.field(default_factory=list)
     _find_remedies: Callable[[], list[dict[str, Any]]] = dataclasses.field(
@@ -128,6 +132,13 @@ class Plan:
         if self.step_seconds is None:
             return figures
         stall, tokens = self.stall_seconds or 0, self.tokens * self.micro_batches * self.gpus
+        if self.disk_read_bytes:
+            daily = int(self.disk_written_bytes * 24 * 3600 / self.step_seconds)
+            figures["Disk"] = (
+                f"holds {format_bytes(self.least_disk_bytes)}; a step reads "
+                f"{format_bytes(self.disk_read_bytes)} and writes "
+                f"{format_bytes(self.disk_written_bytes)} ({format_bytes(daily)} a day)"
+            )
         return figures | {
             "Peak device memory": format_bytes(self.peak_device_bytes or 0),
             "Peak RAM": f"{format_bytes(self.peak_ram_bytes or 0)}, of which "

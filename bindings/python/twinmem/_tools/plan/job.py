@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from typing import Literal
 
 from twinmem import _core
+from twinmem._checkpoint.filling import checked_path
 from twinmem._core import format_bytes
 from twinmem._errors import InvalidArgumentError
 from twinmem._tools.plan.cards import DEFAULT_CARD, Card, card_named
+from twinmem._tools.plan.disk import USUAL_BYTES_PER_SECOND, Disk, measured_disk
 from twinmem._tools.plan.dry_run import Gpu
 from twinmem._tools.plan.host_copies import PROCESS_BYTES
 from twinmem._tools.plan.quantization import Quantization, quantization_of
 from twinmem._tools.plan.subject import Subject
 from twinmem._tools.rules import rule_of
-from twinmem._traces import Size
+from twinmem._traces import PathLike, Size
 
 USUAL_LORA_RANK = 16
 MOST_MICRO_BATCHES = 1024
@@ -30,7 +32,13 @@ _MOST_COUNTS = {
     "lora": 4096,
     "gpus": 64,
 }
-_RATES = ("bytes_per_second", "tflops", "memory_bytes_per_second", "cpu_elements_per_second")
+_RATES = (
+    "bytes_per_second",
+    "tflops",
+    "memory_bytes_per_second",
+    "cpu_elements_per_second",
+    "disk_bytes_per_second",
+)
 
 
 def _bytes(size: Size, name: str) -> int:
@@ -64,6 +72,9 @@ class Options:
     tflops: float | None
     memory_bytes_per_second: float | None
     cpu_elements_per_second: float | None
+    disk: PathLike | None
+    disk_limit: Size | None
+    disk_bytes_per_second: float | None
 
     def __post_init__(self) -> None:
         for name, most in _MOST_COUNTS.items():
@@ -114,6 +125,14 @@ class Options:
         if self.host_limit == "auto":
             return max(free_ram_bytes - self.gpus * PROCESS_BYTES, 0)
         return None if self.host_limit is None else _bytes(self.host_limit, "host_limit")
+
+    def disk_below(self) -> Disk | None:
+        rooms = [] if self.disk_limit is None else [_bytes(self.disk_limit, "disk_limit")]
+        rate = USUAL_BYTES_PER_SECOND
+        if self.disk is not None:
+            measured = measured_disk(checked_path(self.disk))
+            rooms, rate = [*rooms, measured.room_bytes], measured.bytes_per_second
+        return Disk(min(rooms), self.disk_bytes_per_second or rate) if rooms else None
 
     def cpu_rate(self) -> float:
         return self.cpu_elements_per_second or _CPU_RATES[self.optimizer]

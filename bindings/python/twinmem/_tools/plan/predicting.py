@@ -9,8 +9,10 @@ from typing import Any, Literal
 
 from twinmem import _core
 from twinmem._core import format_bytes
+from twinmem._report.disk import DISK
 from twinmem._tools.plan.answer import Plan
 from twinmem._tools.plan.configs import subject_of
+from twinmem._tools.plan.disk import Disk, DiskTraffic
 from twinmem._tools.plan.host_copies import PROCESS_BYTES, peak_pinned_bytes
 from twinmem._tools.plan.job import Options
 from twinmem._tools.plan.longest_sequence import longest_sequence
@@ -19,7 +21,20 @@ from twinmem._tools.plan.remedies import remedies
 from twinmem._tools.plan.step import predict, tune, warm_up, with_kept_results
 from twinmem._tools.plan.trial import Trial
 from twinmem._tools.rules import OptimizerName
-from twinmem._traces import Size
+from twinmem._traces import PathLike, Size
+
+
+def _with_disk(figures: dict[str, Any], traffic: DiskTraffic, disk: Disk) -> dict[str, Any]:
+    seconds = (traffic.read_bytes + traffic.written_bytes) / disk.bytes_per_second
+    waits = max(seconds - figures["step_seconds"], 0)
+    return figures | {
+        "least_disk_bytes": traffic.room_bytes,
+        "disk_read_bytes": traffic.read_bytes,
+        "disk_written_bytes": traffic.written_bytes,
+        "step_seconds": figures["step_seconds"] + waits,
+        "stall_seconds": figures["stall_seconds"] + waits,
+        "bottleneck": DISK if waits else figures["bottleneck"],
+    }
 
 
 def _step_figures(trial: Trial) -> dict[str, Any]:
@@ -38,8 +53,14 @@ def _step_figures(trial: Trial) -> dict[str, Any]:
     if trial.host_limit is not None:
         # Copies that are merely useful give way.
         pinned = max(min(pinned, trial.host_limit), gpus * trial.leanest.host_bytes)
+    figures = steps[-1].figures
+    if trial.disk is not None and (traffic := trial.disk_traffic) is not None:
+        pinned, figures = (
+            trial.host_limit or 0,
+            _with_disk(trial.leanest.figures, traffic, trial.disk),
+        )
     ram = max(pinned, trial.building_bytes) + gpus * PROCESS_BYTES
-    return steps[-1].figures | {"peak_host_bytes": pinned, "peak_ram_bytes": ram}
+    return figures | {"peak_host_bytes": pinned, "peak_ram_bytes": ram}
 
 
 def _assumptions(trial: Trial) -> Iterator[str]:
@@ -55,6 +76,12 @@ def _assumptions(trial: Trial) -> Iterator[str]:
         yield f"Host: this machine, which can spare {format_bytes(trial.host_limit or 0)} now."
     elif options.host_limit is None:
         yield "Host: its memory is not checked."
+    if trial.disk is not None:
+        yield (
+            f"Disk: {format_bytes(trial.disk.room_bytes)} at "
+            f"{trial.disk.bytes_per_second / 1e9:.1f} GB/s, with the least possible traffic."
+            + (" Frozen weights come by weights=." if one.lora else "")
+        )
     if one.lora:
         weights = one.quantization.name if one.quantization else "bf16"
         yield (
@@ -89,6 +116,9 @@ def plan(
     tflops: float | None = None,
     memory_bytes_per_second: float | None = None,
     cpu_elements_per_second: float | None = None,
+    disk: PathLike | None = None,
+    disk_limit: Size | None = None,
+    disk_bytes_per_second: float | None = None,
 ) -> Plan:
     """Predicts training in bf16 with one of twinmem's optimizers, with no weights and no GPU.
 
@@ -118,6 +148,9 @@ def plan(
         tflops: What the GPU reaches in a large bf16 matrix product.
         memory_bytes_per_second: What the GPU's own memory reaches.
         cpu_elements_per_second: How many parameters the CPU updates while the link is busy.
+        disk: A folder for what the host cannot hold. Its free space and its rate are measured.
+        disk_limit: The room on such a disk. It needs no folder, but takes no fraction.
+        disk_bytes_per_second: That disk's rate. By default the measured one, or 2 GB/s.
     """
     options = Options(**{name: value for name, value in locals().items() if name != "model"})
     trial = Trial(subject_of(model), options, _core.ArenaForecast.room_bytes())

@@ -80,6 +80,12 @@ def _shorter(trial: Trial) -> Iterator[_Change]:
         yield _change("shorter sequences", tokens=length, sequence=length)
 
 
+def _a_disk(trial: Trial) -> Iterator[_Change]:
+    if trial.fits_device and trial.disk_traffic is not None:
+        room = _size_above(trial.disk_traffic.room_bytes)
+        yield _change("a larger disk" if trial.disk else "a disk below the RAM", disk_limit=room)
+
+
 def _more_memory(trial: Trial) -> _Change:
     change = _Change()
     if not trial.fits_device:
@@ -130,5 +136,5 @@ def remedies(trial: Trial) -> list[dict[str, Any]]:
         for group in groups:
             first = next(filter(fits, (ways[0] + change for change in group)), None)
             found += [first] if first else []
-    found += [*filter(fits, _shorter(trial)), _more_memory(trial)]
+    found += [*filter(fits, _shorter(trial)), *filter(fits, _a_disk(trial)), _more_memory(trial)]
     return [{"change": " and ".join(each.words), "options": each.options} for each in found]

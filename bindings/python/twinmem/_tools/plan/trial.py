@@ -6,6 +6,9 @@ import dataclasses
 import functools
 from typing import Any
 
+import torch
+
+from twinmem._tools.plan.disk import DiskTraffic, disk_traffic
 from twinmem._tools.plan.job import Options, pass_of
 from twinmem._tools.plan.observing import Observed, observe
 from twinmem._tools.plan.ranks import share_of
@@ -21,6 +24,7 @@ class Trial:
         self.subject, self.options, self._free_ram_bytes = subject, options, free_ram_bytes
         self.card, self.limit = options.card(), options.device_bytes()
         self.host_limit = options.host_bytes(free_ram_bytes)
+        self.disk = options.disk_below()
         self.each_pass = pass_of(subject, options)
 
     def changed(self, **changes: Any) -> Trial:
@@ -77,10 +81,32 @@ class Trial:
     def fits_device(self) -> bool:
         return self.limit >= self.least_device_bytes
 
+    @functools.cached_property
+    def disk_traffic(self) -> DiskTraffic | None:
+        """What a disk would have to do for all ranks together, or None if the host suffices."""
+        gpus, weights = self.options.gpus, self.observed.weights.values()
+        if self.host_limit is None or gpus * self.leanest.host_bytes <= self.host_limit:
+            return None
+        trained = self.observed.trained_parameters
+        # Ranks cannot take `weights=`, so theirs have no files.
+        frozen = sum(each.nbytes for each in weights) - 2 * trained if gpus == 1 else 0
+        return disk_traffic(
+            gpus * self.leanest.host_bytes - self.host_limit,
+            max(frozen, 0),
+            rule_of(self.options.optimizer).state_bytes(torch.bfloat16, trained),
+            self.options.micro_batches,
+        )
+
     @property
     def fits(self) -> bool:
         if not self.fits_device or self.host_limit is None:
             return self.fits_device
+        if self.disk is not None and (traffic := self.disk_traffic) is not None:
+            largest = self.options.gpus * max(each.nbytes for each in self.work.weights.values())
+            return (
+                traffic.room_bytes <= self.disk.room_bytes
+                and max(largest, self.building_bytes) <= self.host_limit
+            )
         # This bound spares most trials that fail their replay.
         beyond_device = self.options.gpus * (self.needs.total_bytes - self.limit)
         return beyond_device <= self.host_limit and self.least_host_bytes <= self.host_limit

@@ -1,0 +1,109 @@
+"""With a disk, the weights that come by `weights=` are read from their own files."""
+
+import io
+import os
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import twinmem
+from support import TORCH_DEVICE, assert_same_bits, mlp, mlp_loss, snapshot, weight_bytes
+from twins import deferred_adamw, steps
+
+LIMITS = {"model_data_limit": "96KiB", "host_limit": "64KiB"}
+
+
+@pytest.fixture
+def path(tmp_path):
+    save_file(mlp(24).state_dict(), tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+def loaded(device, path, dtype=torch.float32, **options):
+    with torch.device("meta"):
+        model = mlp(24).to(dtype).requires_grad_(False)
+    options = LIMITS | options
+    return model, twinmem.manage(model, None, device, weights=path, disk=path.parent, **options)
+
+
+def loss(model):
+    torch.manual_seed(1)
+    return mlp_loss(model).item()
+
+
+def test_frozen_weights_are_never_written_and_need_no_room(device, path):
+    expected = loss(mlp(24).to(TORCH_DEVICE))
+    model, rt = loaded(device, path, disk_limit="4KiB")
+    with rt:
+        for _ in range(4):
+            assert loss(model) == expected
+            rt.end_iteration()
+        assert rt.last_iteration.disk_read_bytes > weight_bytes(model) / 2
+        assert rt.totals.disk_written_bytes == 0
+    assert_same_bits(snapshot(model), snapshot(mlp(24)))
+
+
+def test_new_tensors_get_their_values_without_a_write_of_the_others(device, path):
+    with torch.device("meta"):
+        model = mlp(24).requires_grad_(False).append(torch.nn.Linear(64, 4))
+    options = {"weights": path, "init": True, "disk": path.parent}
+    with twinmem.manage(model, None, device, **options, **LIMITS) as rt:
+        assert rt.totals.disk_written_bytes <= weight_bytes(model[24])
+        assert_same_bits(snapshot(model[:24]), snapshot(mlp(24)))
+        assert model[24].weight.isfinite().all()
+
+
+def test_weights_that_train_leave_their_file_as_it_is(device, path):
+    before, plain = path.read_bytes(), mlp(24).to(TORCH_DEVICE).requires_grad_(False)
+    model, rt = loaded(device, path, host_limit="128KiB")
+    with rt:
+        for each in (plain, model):
+            optimizer = deferred_adamw(each[::3].requires_grad_(True))
+            if each is model:
+                rt.manage_optimizer(optimizer)
+            torch.manual_seed(1)
+            steps(each, optimizer, 3)
+        assert_same_bits(snapshot(model), snapshot(plain))
+    assert path.read_bytes() == before
+
+
+def test_weights_of_another_dtype_are_converted_and_spilled(device, path):
+    model, rt = loaded(device, path, torch.bfloat16)
+    with rt:
+        assert rt.totals.disk_written_bytes > 0
+        assert_same_bits(snapshot(model), snapshot(mlp(24).bfloat16()))
+
+
+@pytest.mark.parametrize("how", ["removed", "replaced", "touched"])
+def test_some_changes_of_the_file_are_harmless(device, path, how):
+    model, rt = loaded(device, path)
+    with rt:
+        expected = loss(model)
+        if how == "touched":
+            os.utime(path, (0, 0))
+        else:
+            path.unlink()
+        if how == "replaced":
+            path.write_bytes(b"other")
+        assert loss(model) == expected
+
+
+@pytest.mark.parametrize("read_before", [False, True])
+@pytest.mark.parametrize("how", ["overwritten", "cut short"])
+def test_other_changes_are_a_named_error(device, path, how, read_before):
+    before, status = path.read_bytes(), path.stat()
+    expected = loss(mlp(24).to(TORCH_DEVICE))
+    model, rt = loaded(device, path)
+    with rt:
+        if read_before:
+            loss(model)
+        weights = model.state_dict()
+        path.write_bytes(bytes(len(before)) if how == "overwritten" else before[:100])
+        os.utime(path, (1, 1))
+        for read in (lambda: loss(model), lambda: torch.save(weights, io.BytesIO())):
+            with pytest.raises(twinmem.DiskError, match=r"model\.safetensors has changed"):
+                read()
+        path.write_bytes(before)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        assert loss(model) == expected
