@@ -183,6 +183,17 @@ def fsdp2(model: nn.Module, limit_bytes: int | None, _micro_batches: int) -> Con
     return Contender(step, details=lambda: {"version": torch.__version__})
 
 
+def twinmem_fsdp2(model: nn.Module, limit_bytes: int | None, micro_batches: int) -> Contender:
+    """twinmem and its AdamW inside FSDP2, on bf16 shards."""
+    from torch.distributed.fsdp import fully_shard
+
+    _one_rank()
+    for layer in model.get_submodule("model.layers").children():
+        fully_shard(layer)
+    fully_shard(model)
+    return managed(model, limit_bytes, micro_batches)
+
+
 def deepspeed(
     model: nn.Module, limit_bytes: int | None, micro_batches: int, zero: Result
 ) -> Contender:
@@ -241,7 +252,8 @@ def _reflow(main_cores: str = "3") -> Result:
 
 Factory = Callable[[nn.Module, int | None, int], Contender]
 NAMES = (
-    "compute, resident, no_runtime, gemini, fsdp2, zero2, zero3[:CPU_RATIO], reflow[:MAIN_CORES], "
+    "compute, resident, no_runtime, gemini, fsdp2, twinmem_fsdp2, zero2, zero3[:CPU_RATIO], "
+    "reflow[:MAIN_CORES], "
     "and each with [:CPU_SHARE]: twinmem, adamw8bit, bf16_moments, resident_activations, "
     "save_on_cpu"
 )
@@ -268,6 +280,7 @@ def by_name(name: str) -> Factory:
         "save_on_cpu": lambda: twin(activations="resident", save_on_cpu=True),
         "gemini": lambda: functools.partial(managed, policy="gemini", cpu_share=0.0),
         "fsdp2": lambda: fsdp2,
+        "twinmem_fsdp2": lambda: twinmem_fsdp2,
         "zero2": lambda: functools.partial(deepspeed, zero=_zero(2)),
         "zero3": lambda: functools.partial(deepspeed, zero=_zero(3, *option)),
         "reflow": lambda: functools.partial(deepspeed, zero=_reflow(*option)),

@@ -1,13 +1,15 @@
 #!/bin/bash
 # Runs the tests on a GPU. Run `make test` first.
 #
-#   bench/run_gpu_checks.sh [plain] [delays] [sanitizer]
+#   bench/run_gpu_checks.sh [plain] [delays] [sanitizer] [ranks]
 #
 # plain      the C++ tests, the C++ example and the Python tests
 # delays     the Python tests again, with random pauses on every stream
 # sanitizer  the C++ tests, and the Python tests of models, habits and faults, under compute-sanitizer
+# ranks      both kinds of sharding under torchrun, with a rank on every GPU
 #
-# The default is all three. For a build that was carried from another machine, set BUILD to the
+# The Python tests with ranks use NCCL and a GPU each, as far as there are GPUs.
+# The default is all four. For a build that was carried from another machine, set BUILD to the
 # folder with its test programs and PYTHON to the interpreter that imports its twinmem. TESTS names
 # other Python tests to run, and JOBS is how many run at once.
 set -uo pipefail
@@ -33,7 +35,7 @@ check() {
   "$@" || failed+=("$*")
 }
 
-(($# > 0)) || set -- plain delays sanitizer
+(($# > 0)) || set -- plain delays sanitizer ranks
 for part in "$@"; do
   case $part in
     plain)
@@ -52,8 +54,14 @@ for part in "$@"; do
         -k "not two_thousand and not within_a_tenth"
       check wait "$core_tests"
       ;;
+    ranks)
+      for kind in fsdp2 twinmem; do
+        check env NCCL_SOCKET_IFNAME=lo "$python" -m torch.distributed.run --nproc-per-node gpu \
+          --master-addr 127.0.0.1 docs/examples/sharded.py "$kind"
+      done
+      ;;
     *)
-      echo "A part is plain, delays or sanitizer, not $part." >&2
+      echo "A part is plain, delays, sanitizer or ranks, not $part." >&2
       exit 2
       ;;
   esac

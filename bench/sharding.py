@@ -60,9 +60,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[16384], help="per step")
     parser.add_argument("--steps", type=int, default=3, help="timed, after two that are not")
     parser.add_argument("--keep-gathered", action="store_true")
+    parser.add_argument("--same-path", action="store_true")
     options = parser.parse_args()
     run = functools.partial(measure, options.shape, options.tokens, options.steps)
-    sharding = twinmem.Sharding(keep_gathered=options.keep_gathered)
+    sharding = twinmem.Sharding(keep_gathered=options.keep_gathered, same_path=options.same_path)
     unsharded = in_own_process(functools.partial(run, None), 120)
     sharded = in_own_process(functools.partial(run, sharding), 120)
     overhead = {

@@ -18,12 +18,18 @@ using detail::Lock;
 using detail::ShardedWeight;
 using detail::Sharder;
 
-constexpr std::array kFigures = {
-    &RankStats::h2d_bytes,   &RankStats::d2h_bytes,        &RankStats::move_volume,
-    &RankStats::evictions,   &RankStats::gathered_bytes,   &RankStats::reduced_bytes,
-    &RankStats::share_bytes, &RankStats::peak_chunk_bytes, &RankStats::peak_model_bytes};
+constexpr std::array kFigures = {&RankStats::h2d_bytes,        &RankStats::d2h_bytes,
+                                 &RankStats::move_volume,      &RankStats::evictions,
+                                 &RankStats::gathered_bytes,   &RankStats::reduced_bytes,
+                                 &RankStats::share_bytes,      &RankStats::peak_chunk_bytes,
+                                 &RankStats::peak_model_bytes, &RankStats::rounds};
 /// A weight, its gradient and two moments.
 constexpr std::int64_t kCopiesInTraining = 4;
+
+c10::Device origin_of(const ModelTensors& model) {
+  if (model.weights.empty() || model.weights[0].tensor.is_meta()) return c10::kCPU;
+  return model.weights[0].tensor.device();
+}
 
 at::Tensor in_old_layout(const ShardedWeight& weight, const at::Tensor& values) {
   if (values.strides() == c10::IntArrayRef(weight.strides)) return values;
@@ -38,26 +44,37 @@ RankStats& RankStats::operator+=(const RankStats& other) {
   return *this;
 }
 
-ShardedRuntime::ShardedRuntime(std::shared_ptr<Runtime> local)
-    : Manager(local->core().engine().shared_from_this()), local_(std::move(local)) {}
+ShardedRuntime::ShardedRuntime(const ModelTensors& model, c10::Device origin,
+                               const detail::Sharded& sharded)
+    : Manager(sharded.local->core().engine().shared_from_this()),
+      local_(sharded.local),
+      sharder_(sharded.sharder),
+      thread_limit_(sharded.thread_limit),
+      model_(model),
+      origin_(origin),
+      rank_(sharder_->group().rank()),
+      ranks_(sharder_->group().size()),
+      ranks_on_host_(sharded.ranks_on_host),
+      chunk_bytes_(sharder_->model().chunk_bytes) {}
 
 std::unique_ptr<ShardedRuntime> ShardedRuntime::create(
     const ModelTensors& model, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
     ManageOptions options, const Sharding& sharding) {
-  const c10::Device origin = model.weights.empty() ? c10::kCPU : model.weights[0].tensor.device();
+  const c10::Device origin = origin_of(model);
   auto group = std::make_unique<detail::RankGroup>(process_group, options.device.torch_device());
-  detail::Sharded sharded =
-      detail::shard_model(model, std::move(group), std::move(options), sharding);
-  std::unique_ptr<ShardedRuntime> made(new ShardedRuntime(sharded.local));
-  made->sharder_ = sharded.sharder;
-  made->model_ = model;
-  made->origin_ = origin;
-  made->rank_ = sharded.sharder->group().rank();
-  made->ranks_ = sharded.sharder->group().size();
-  made->ranks_on_host_ = sharded.ranks_on_host;
-  made->thread_limit_ = sharded.thread_limit;
-  made->chunk_bytes_ = sharded.sharder->model().chunk_bytes;
-  return made;
+  return std::unique_ptr<ShardedRuntime>(new ShardedRuntime(
+      model, origin,
+      detail::shard_model(model, std::move(group), std::move(options), sharding, false)));
+}
+
+std::unique_ptr<ShardedRuntime> ShardedRuntime::create_unfilled(
+    const ModelTensors& model, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
+    ManageOptions options, const Sharding& sharding) {
+  const c10::Device origin = origin_of(model);
+  auto group = std::make_unique<detail::RankGroup>(process_group, options.device.torch_device());
+  return std::unique_ptr<ShardedRuntime>(new ShardedRuntime(
+      model, origin,
+      detail::shard_model(model, std::move(group), std::move(options), sharding, true)));
 }
 
 ShardedRuntime::~ShardedRuntime() {
@@ -82,7 +99,7 @@ const ShardedWeight* ShardedRuntime::find(const at::Tensor& weight) const {
 
 std::shared_ptr<void> ShardedRuntime::begin_step() {
   const Lock lock;
-  sharder("step")->meet_with_gradients("stepping the optimizer");
+  sharder("step")->meet_with_gradients(detail::kStepping);
   return sharder("step")->show_shares(true);
 }
 
@@ -180,7 +197,8 @@ RankStats ShardedRuntime::rank_stats(bool totals) const {
       .reduced_bytes = traffic.reduced_bytes,
       .share_bytes = model_bytes(Place::Device) + model_bytes(Place::Host) - home.buffer_bytes(),
       .peak_chunk_bytes = traffic.peak_buffer_bytes,
-      .peak_model_bytes = moves.peak_model_bytes};
+      .peak_model_bytes = moves.peak_model_bytes,
+      .rounds = traffic.rounds};
 }
 
 std::vector<RankStats> ShardedRuntime::stats_by_rank(bool totals) {

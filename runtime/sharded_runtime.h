@@ -18,6 +18,7 @@ namespace twinmem {
 
 namespace detail {
 class Sharder;
+struct Sharded;
 struct ShardedWeight;
 }  // namespace detail
 
@@ -31,6 +32,9 @@ struct Sharding {
   /// Shares each weight out in whole blocks, which `AdamW8bit` needs for its 8-bit state. All ranks
   /// must give the same.
   bool whole_blocks = false;
+  /// Says that all ranks run the same modules in the same order, so that they need not agree on
+  /// each collective. All throw if one does not. All ranks must give the same.
+  bool same_path = false;
 };
 
 /// One rank's figures for an iteration or for all, or their sum over the ranks.
@@ -50,6 +54,8 @@ struct TWINMEM_API RankStats {
   std::int64_t peak_chunk_bytes = 0;
   /// Model data on the device, whole chunks included.
   std::int64_t peak_model_bytes = 0;
+  /// How often the ranks exchanged messages through the group's store.
+  std::int64_t rounds = 0;
 
   RankStats& operator+=(const RankStats& other);
 };
@@ -70,11 +76,16 @@ struct ShardedState {
 /// collective, and backward calls, in the same order. In between they may take any path.
 class TWINMEM_API ShardedRuntime final : public Manager {
  public:
-  /// Collective. Every rank gets the weights and buffers of rank 0. The limits are this rank's. If
-  /// it fails on any rank it throws on all, and the model is as it was.
+  /// Collective. Every rank gets the weights and buffers of rank 0, or reads its shares from the
+  /// files in `options.weights`. The limits are this rank's. If it fails on any rank it throws on
+  /// all, and the model is as it was.
   static std::unique_ptr<ShardedRuntime> create(
       const ModelTensors& model, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
       ManageOptions options = {}, const Sharding& sharding = {});
+  /// The same for a caller that gives the tensors on the meta device their values afterwards.
+  static std::unique_ptr<ShardedRuntime> create_unfilled(
+      const ModelTensors& model, const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
+      ManageOptions options, const Sharding& sharding);
   /// As `close(false)`, since a destructor cannot count on the other ranks.
   ~ShardedRuntime() override;
 
@@ -148,7 +159,7 @@ class TWINMEM_API ShardedRuntime final : public Manager {
   [[nodiscard]] const std::shared_ptr<Runtime>& local() const { return local_; }
 
  private:
-  explicit ShardedRuntime(std::shared_ptr<Runtime> local);
+  ShardedRuntime(const ModelTensors& model, c10::Device origin, const detail::Sharded& sharded);
   [[nodiscard]] std::shared_ptr<detail::Sharder> sharder(const char* operation) const;
   [[nodiscard]] const detail::ShardedWeight* find(const at::Tensor& weight) const;
 

@@ -66,7 +66,15 @@ void bind_contents(py::module_& module) {
                           0,
                           follows.value_or(at::Tensor())};
            }),
-           "section"_a, "names"_a, "values"_a, "follows"_a = py::none());
+           "section"_a, "names"_a, "values"_a, "follows"_a = py::none())
+      .def(
+          "as_range",
+          [](Piece piece, std::vector<std::int64_t> whole_shape, std::int64_t begin) {
+            piece.shape = std::move(whole_shape);
+            piece.begin = begin;
+            return piece;
+          },
+          "whole_shape"_a, "begin"_a, "The same values as a row-major range of a larger tensor.");
 
   py::class_<SavedMembers>(module, "SavedMembers")
       .def(py::init<std::vector<Piece>, std::vector<std::vector<Piece>>, std::vector<at::Tensor>>(),

@@ -5,6 +5,7 @@
 #include <twinmem/runtime/detail/optim/kernels/cpu_loops.h>
 #include <twinmem/runtime/detail/optim/rules/adam.h>
 
+#include "callbacks.h"
 #include "torch_casts.h"
 
 namespace twinmem::python {
@@ -84,6 +85,23 @@ void bind_deferred_updates(py::module_& module) {
         });
       }))
       .def("add", [](DeferredUpdates& self, const Groups& groups) { self.add(to_groups(groups)); })
+      .def(
+          "set_local_shard",
+          [](DeferredUpdates& self, const at::Tensor& weight, std::vector<std::int64_t> whole_shape,
+             std::int64_t begin, std::int64_t granule, int replicas, int aliases) {
+            self.set_local_shard(weight,
+                                 {{std::move(whole_shape), begin, begin + weight.numel(), granule},
+                                  replicas,
+                                  aliases});
+          },
+          "weight"_a, "whole_shape"_a, "begin"_a, "granule"_a, "replicas"_a, "aliases"_a)
+      .def("set_sum_over_ranks",
+           [](DeferredUpdates& self, py::object sum) {
+             self.set_sum_over_ranks([sum = held_by_cpp(std::move(sum))](at::Tensor& values) {
+               const py::gil_scoped_acquire gil;
+               (*sum)(values);
+             });
+           })
       .def("has", &DeferredUpdates::has)
       .def("attach", [](DeferredUpdates& self, Runtime& runtime) { self.attach(runtime.core()); })
       .def(
@@ -123,6 +141,7 @@ void bind_deferred_updates(py::module_& module) {
       .def(
           "keep_masters", [](DeferredUpdates& self) { return Token{self.keep_masters()}; },
           WithoutGil())
+      .def("accept_weight", &DeferredUpdates::accept_weight, WithoutGil())
       .def("reconcile", &DeferredUpdates::reconcile, WithoutGil())
       .def("progress_json", &detail::progress_to_json, WithoutGil())
       .def(

@@ -168,6 +168,12 @@ void bind_runtime(py::module_& module) {
       .def("stress_activations", [](Runtime& runtime) { runtime.core().stress_activations(); })
       .def_property_readonly("has_disk",
                              [](Runtime& runtime) { return runtime.core().engine().has_disk(); })
+      .def(
+          "take_local_gradient",
+          [](Runtime& runtime, const at::Tensor& weight, const at::Tensor& gradient, bool is_new) {
+            runtime.core().take_local_gradient(weight, gradient, is_new);
+          },
+          WithoutGil())
       .def("mark_filled", [](Runtime& runtime) { runtime.core().mark_filled(); })
       .def("give_up_filling", [](Runtime& runtime) { runtime.core().give_up_filling(); })
       .def(

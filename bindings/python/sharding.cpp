@@ -1,5 +1,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include <twinmem/runtime/detail/sharding/host_allowance.h>
+#include <twinmem/runtime/detail/sharding/rank_group.h>
 #include <twinmem/runtime/sharded_param.h>
 #include <twinmem/runtime/sharded_runtime.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
@@ -19,15 +21,19 @@ void drop_sharded(ShardedRuntime* runtime) {
   });
 }
 
+c10::intrusive_ptr<c10d::ProcessGroup> to_group(py::handle process_group) {
+  return c10::intrusive_ptr<c10d::ProcessGroup>::unsafe_reclaim_from_nonowning(
+      process_group.cast<c10d::ProcessGroup*>());
+}
+
 std::shared_ptr<ShardedRuntime> shard(const Named& weights, const Named& buffers,
                                       py::handle process_group, py::handle device,
                                       py::handle memory_limit, py::handle model_data_limit,
                                       py::handle host_limit, py::handle policy,
                                       py::handle activations, py::handle disk,
                                       py::handle disk_limit, bool keep_gathered,
-                                      py::handle chunk_size, bool whole_blocks) {
-  const auto group = c10::intrusive_ptr<c10d::ProcessGroup>::unsafe_reclaim_from_nonowning(
-      process_group.cast<c10d::ProcessGroup*>());
+                                      py::handle chunk_size, bool whole_blocks, bool same_path) {
+  const auto group = to_group(process_group);
   const ManageOptions options{to_device(device),
                               to_size(memory_limit, "memory_limit"),
                               to_size(model_data_limit, "model_data_limit"),
@@ -37,9 +43,11 @@ std::shared_ptr<ShardedRuntime> shard(const Named& weights, const Named& buffers
                               to_activation_mode(activations),
                               to_folder(disk),
                               to_size(disk_limit, "disk_limit")};
-  const Sharding sharding{keep_gathered, to_size(chunk_size, "chunk_size"), whole_blocks};
+  const Sharding sharding{keep_gathered, to_size(chunk_size, "chunk_size"), whole_blocks,
+                          same_path};
   const ReleasedGil released;
-  return {ShardedRuntime::create({to_named(weights), to_named(buffers)}, group, options, sharding)
+  return {ShardedRuntime::create_unfilled({to_named(weights), to_named(buffers)}, group, options,
+                                          sharding)
               .release(),
           &drop_sharded};
 }
@@ -56,6 +64,7 @@ void bind_rank_stats(py::module_& module) {
       .def_readonly("share_bytes", &RankStats::share_bytes)
       .def_readonly("peak_chunk_bytes", &RankStats::peak_chunk_bytes)
       .def_readonly("peak_model_bytes", &RankStats::peak_model_bytes)
+      .def_readonly("rounds", &RankStats::rounds)
       .def(
           "__add__", [](RankStats sum, const RankStats& other) { return sum += other; },
           py::is_operator())
@@ -74,7 +83,8 @@ void bind_sharded_runtime(py::module_& module) {
   py::class_<ShardedRuntime, std::shared_ptr<ShardedRuntime>>(module, "ShardedRuntime")
       .def(py::init(&shard), "weights"_a, "buffers"_a, "process_group"_a, "device"_a,
            "memory_limit"_a, "model_data_limit"_a, "host_limit"_a, "policy"_a, "activations"_a,
-           "disk"_a, "disk_limit"_a, "keep_gathered"_a, "chunk_size"_a, "whole_blocks"_a)
+           "disk"_a, "disk_limit"_a, "keep_gathered"_a, "chunk_size"_a, "whole_blocks"_a,
+           "same_path"_a)
       .def_property_readonly("local", &ShardedRuntime::local)
       .def("begin_step", as_token(&ShardedRuntime::begin_step), WithoutGil())
       .def("no_sync", as_token(&ShardedRuntime::no_sync), WithoutGil())
@@ -96,6 +106,25 @@ void bind_sharded_runtime(py::module_& module) {
       .def_property_readonly("ranks_on_host", &ShardedRuntime::ranks_on_host)
       .def_property_readonly("chunk_bytes", &ShardedRuntime::chunk_bytes)
       .def("close", &ShardedRuntime::close, "gather"_a, WithoutGil());
+}
+
+/// What ranks that PyTorch shards need of a node, as those of a ShardedRuntime do.
+void bind_node(py::module_& module) {
+  using detail::HostAllowance;
+  py::class_<HostAllowance>(module, "HostAllowance")
+      .def_readonly("ranks_on_host", &HostAllowance::ranks_on_host)
+      .def_readonly("host_limit_bytes", &HostAllowance::host_limit_bytes)
+      .def_readonly("cores", &HostAllowance::cores)
+      .def("take_cores", [](const HostAllowance& self) { return Token{self.take_cores()}; });
+  module.def("describe_host", [](const Device& device, std::int64_t freed_bytes) {
+    return detail::HostView::of_this_rank(device, freed_bytes).to_text();
+  });
+  module.def("divide_host", &detail::divide_host, "views"_a, "rank"_a);
+  module.def("warm_up_collectives", [](py::handle process_group, const Device& device) {
+    const auto group = to_group(process_group);
+    const ReleasedGil released;
+    detail::RankGroup(group, device.torch_device()).warm_up(device);
+  });
 }
 
 void bind_sharded_param(py::module_& module) {
@@ -138,6 +167,7 @@ void bind_sharding(py::module_& module) {
   bind_rank_stats(module);
   bind_sharded_runtime(module);
   bind_sharded_param(module);
+  bind_node(module);
 }
 
 }  // namespace twinmem::python

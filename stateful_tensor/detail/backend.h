@@ -35,6 +35,8 @@ class Backend {
 
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual c10::Device torch_device() const = 0;
+  /// The PCI address, such as "0000:1b:00.0". It is empty for a device that has none.
+  [[nodiscard]] virtual std::string bus_id() const { return ""; }
   [[nodiscard]] Gauge& gauge() const { return *gauge_; }
 
   // Device memory. It comes from PyTorch's allocator, in the order of the compute stream.
@@ -44,6 +46,9 @@ class Backend {
   /// The part of the cap that plans must leave free, for fragmentation and for other processes. It
   /// is called between iterations.
   virtual std::int64_t measure_slack_bytes(bool /*steady*/) { return 0; }
+  /// Says that a library such as NCCL has taken memory beside PyTorch's allocator, and may take
+  /// `more_bytes`. The next `measure_slack_bytes` asks the driver again, and leaves that much free.
+  virtual void leave_room_outside(std::int64_t /*more_bytes*/) {}
   [[nodiscard]] virtual std::int64_t allocated_bytes() const = 0;
   [[nodiscard]] virtual bool owns(const c10::DataPtr& data) const = 0;
   [[nodiscard]] virtual c10::Allocator* allocator() const = 0;

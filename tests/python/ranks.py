@@ -18,7 +18,8 @@ import torch.distributed as dist
 from support import ON_GPU
 
 PATIENCE_SECONDS = 120
-MOST_RANKS = 2 if ON_GPU else 4
+GPUS = torch.cuda.device_count() if ON_GPU else 0
+MOST_RANKS = min(max(GPUS, 2), 4) if ON_GPU else 4
 
 
 def _context():
@@ -30,6 +31,8 @@ def _context():
 def _serve(rank, size, port, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    if ON_GPU:
+        torch.cuda.set_device(rank % GPUS)
     torch.use_deterministic_algorithms(True)
     patience = datetime.timedelta(seconds=PATIENCE_SECONDS)
     store = dist.TCPStore("127.0.0.1", port, timeout=patience)
@@ -40,7 +43,7 @@ def _serve(rank, size, port, pipe):
         try:
             if ranks not in groups:
                 # NCCL cannot put two ranks on one GPU.
-                backend = "nccl" if ON_GPU and ranks == 1 else "gloo"
+                backend = "nccl" if ranks <= GPUS else "gloo"
                 groups[ranks] = dist.new_group(list(range(ranks)), patience, backend)
             pipe.send((True, function(groups[ranks], *arguments) if rank < ranks else None))
         except BaseException:

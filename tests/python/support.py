@@ -94,4 +94,4 @@ def assert_same_bits(actual, expected):
         for name, tensor in expected.items()
         if actual[name].dtype != tensor.dtype or not torch.equal(actual[name], tensor)
     ]
-    assert not different
+    assert not different, different

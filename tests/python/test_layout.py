@@ -97,6 +97,8 @@ def test_python_uses_pytorchs_private_names_only_in_its_torch_folder():
         )
 
     assert sorted(name for name, tree in PYTHON.items() if uses_one(tree)) == [
+        "twinmem._torch.dtensors",
+        "twinmem._torch.fsdp",
         "twinmem._torch.internals",
         "twinmem._torch.patches",
     ]

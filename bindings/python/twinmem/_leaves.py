@@ -1,8 +1,8 @@
 """The one seam for tensor subclasses. The core moves and saves only the plain tensors inside them.
 
 A *wrapper* has no memory of its own, and names the tensors inside it in `__tensor_flatten__`, as
-torchao's do. A *leaf* is a plain tensor. bitsandbytes' weights are leaves that keep further leaves,
-their scales, in attributes.
+torchao's and DTensors do. A *leaf* is a plain tensor. bitsandbytes' weights are leaves that keep
+further leaves, their scales, in attributes.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import nn
 
 from twinmem import _bitsandbytes, _core
 from twinmem._errors import InvalidArgumentError
-from twinmem._torch import internals, patches
+from twinmem._torch import dtensors, fsdp, internals, patches
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -22,12 +22,11 @@ _PLAIN = (nn.Parameter, torch.Tensor)
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether it is a wrapper whose leaves may be managed. FSDP2 reads a DTensor's with no op."""
+    """Whether it is a wrapper whose leaves may be managed."""
     return (
         type(tensor) not in _PLAIN
         and internals.can_flatten(tensor)
         and tensor.layout == torch.strided
-        and type(tensor).__name__ != "DTensor"
     )
 
 
@@ -38,6 +37,9 @@ def named_leaves(name: str, tensor: torch.Tensor, owner: nn.Module | None = None
     """
     if type(tensor) in _PLAIN:
         return [(name, tensor)]
+    if dtensors.is_dtensor(tensor):
+        dtensors.see_ops_inside(tensor)
+        return named_leaves(name, dtensors.local_of(tensor))
     if is_wrapper(tensor):
         # Its leaves may be about to be managed.
         patches.see_ops_inside(type(tensor))
@@ -55,12 +57,14 @@ def module_leaves(module: nn.Module, prefix: str = "") -> tuple[Named, Named]:
     """The leaves of the weights and those of the buffers, each once."""
     weights: dict[int, tuple[str, torch.Tensor]] = {}
     buffers: dict[int, tuple[str, torch.Tensor]] = {}
+    sharded = fsdp.sharded_weights(module)
     for path, owner in module.named_modules(prefix=prefix):
         for found, own in (
             (weights, nn.Module.named_parameters),
             (buffers, nn.Module.named_buffers),
         ):
-            for name, tensor in own(owner, path, recurse=False):
+            for name, present in own(owner, path, recurse=False):
+                tensor = sharded.get((owner, name.rpartition(".")[2]), present)
                 for leaf_name, leaf in named_leaves(name, tensor, owner):
                     found.setdefault(id(leaf), (leaf_name, leaf))
     return list(weights.values()), list(buffers.values())
@@ -72,7 +76,8 @@ def with_leaves(
     """A new tensor like `tensor`, with `replace(leaf)` for each leaf."""
     if not is_wrapper(tensor):
         return replace(tensor)
-    patches.see_ops_inside(type(tensor))
+    if not dtensors.is_dtensor(tensor):
+        patches.see_ops_inside(type(tensor))
     inner, context = internals.flatten(tensor)
     inner = {key: with_leaves(each, replace) for key, each in inner.items()}
     made = internals.unflatten(type(tensor), inner, context, tensor.shape, tensor.stride())
@@ -100,9 +105,5 @@ def check_movable(named: Named) -> None:
     for name, leaf in named:
         if nn.parameter.is_lazy(leaf):
             raise InvalidArgumentError(f"{name} has no shape yet. Run the lazy module once first")
-        way_out = (
-            "Shard with manage(..., process_group=...) in place of fully_shard"
-            if type(leaf).__name__ == "DTensor"
-            else "Use a plain tensor, or a dense subclass that has __tensor_flatten__"
-        )
+        way_out = "Use a plain tensor, or a dense subclass that has __tensor_flatten__"
         check_plain(name, leaf, f"which twinmem cannot move. {way_out}")

@@ -18,8 +18,10 @@ from twinmem._optim.late_weights import keeping_masters
 from twinmem._optim.managed import check_optimizer
 from twinmem._placement import PolicyLike
 from twinmem._runtime.runtime import Runtime
+from twinmem._sharding.node import NodeShare, device_of_mesh, widest_mesh
 from twinmem._sharding.options import Sharding
 from twinmem._sharding.runtime import manage_sharded
+from twinmem._sharding.torch_shards import padded_shards
 from twinmem._traces import PathLike, Size
 
 if TYPE_CHECKING:
@@ -55,7 +57,8 @@ def manage(
     fraction in (0, 1]. If the call fails, the model is as it was.
 
     Args:
-        model: A module or a diffusers pipeline, on the CPU or already on the device.
+        model: A module or a diffusers pipeline, on the CPU or already on the device. If
+            `fully_shard` or `parallelize_module` has sharded it, the call is collective.
         optimizer: Any optimizer. One made later goes to `Runtime.manage_optimizer`.
         device: "cuda", "cuda:1", "emulated", or "auto" for CUDA if there is a GPU.
         memory_limit: The cap on PyTorch's allocator, activations included.
@@ -85,10 +88,6 @@ def manage(
             "that trains, and pass the others to rt.manage_module"
         )
     if process_group is not None:
-        if weights is not None or init:
-            raise InvalidArgumentError(
-                "weights= and init= do not work with process_group. Build the model on the CPU"
-            )
         for name, weight in members.named_parameters():
             check_plain(name, weight, "which twinmem cannot shard. Leave process_group out")
         return manage_sharded(
@@ -96,6 +95,8 @@ def manage(
             optimizer,
             process_group,
             sharding=sharding,
+            weights=weights,
+            init=init,
             device=device,
             memory_limit=memory_limit,
             model_data_limit=model_data_limit,
@@ -107,12 +108,20 @@ def manage(
         )
     if sharding is not None:
         raise InvalidArgumentError("sharding= needs a process_group")
+    padded = [pair for name, root in members.roots() for pair in padded_shards(root, name)]
+    node = None
+    if (mesh := widest_mesh(members.parameters())) is not None:
+        device = device_of_mesh(device, mesh)
+        node = NodeShare(mesh.get_all_groups(), device, members.parameters())
+        host_limit = node.host_limit if host_limit is None else host_limit
     target = device if isinstance(device, _core.Device) else _core.Device(device)
     for _, root in members.roots():
         _bitsandbytes.quantise(root, target.torch_device)
     filler = Filler(members.model, weights, init)
+    own, buffers = members.leaves()
     core = _core.Runtime(
-        *members.leaves(),
+        own + padded,
+        buffers,
         target,
         memory_limit,
         model_data_limit,
@@ -124,6 +133,8 @@ def manage(
     )
     runtime = Runtime(core, members.model, members.modules)
     try:
+        if node is not None:
+            node.keep_to_cores(runtime._until_closed)
         if optimizer is not None:
             runtime.manage_optimizer(optimizer)
         with keeping_masters():

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include <twinmem/runtime/detail/activations/casts.h>
+#include <twinmem/runtime/detail/model/open_runtimes.h>
 #include <twinmem/runtime/detail/torch/key.h>
 #include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
@@ -74,6 +75,9 @@ std::shared_ptr<void> Casts::use(const at::Tensor& tensor) {
   const auto found = by_storage_.find(storage_key(tensor));
   if (found == by_storage_.end()) return nullptr;
   std::shared_ptr<Cast> cast = found->second;
+  // Whether this rank has freed the copy must not change what it gathers.
+  const auto gatherer = gatherer_of(cast->source);
+  const auto whole = gatherer ? gatherer->gather(cast->source, Access::Read) : nullptr;
   fill(cast, tensor.storage());
   return cast;
 }

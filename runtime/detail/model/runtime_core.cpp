@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <absl/cleanup/cleanup.h>
 #include <c10/core/GradMode.h>
 
 #include <twinmem/runtime/detail/activations/activations.h>
@@ -145,17 +146,29 @@ void RuntimeCore::watch_gradient(const at::Tensor& weight, const std::string& we
                                     const at::Tensor& owner, bool is_new) {
     const Lock lock;
     const auto core = self.lock();
-    if (!core || core->closed_) return;
-    ++core->gradients_arrived_;
-    // twinmem's own optimizers write a weight with no op.
-    core->changes_.note_write(owner);
-    if (!is_new) {
-      core->data_.take(owner.grad(), name, TensorKind::Gradient);
-    } else if (!core->data_.holds(owner.grad())) {
-      core->data_.take_new(owner.grad(), name, TensorKind::Gradient);
-    }
-    core->clients_.each([&](RuntimeClient& client) { client.gradient_arrived(owner); });
+    if (core && !core->closed_) core->note_gradient(owner, name, is_new);
   });
+}
+
+void RuntimeCore::note_gradient(const at::Tensor& weight, const std::string& name, bool is_new) {
+  ++gradients_arrived_;
+  // twinmem's own optimizers write a weight with no op.
+  changes_.note_write(weight);
+  if (!is_new) {
+    data_.take(weight.grad(), name, TensorKind::Gradient);
+  } else if (!data_.holds(weight.grad())) {
+    data_.take_new(weight.grad(), name, TensorKind::Gradient);
+  }
+  clients_.each([&](RuntimeClient& client) { client.gradient_arrived(weight); });
+}
+
+void RuntimeCore::take_local_gradient(const at::Tensor& weight, const at::Tensor& gradient,
+                                      bool is_new) {
+  const Lock lock;
+  if (closed_) return;
+  weight.mutable_grad() = gradient;
+  const absl::Cleanup forget = [&] { weight.mutable_grad().reset(); };
+  note_gradient(weight, data_.name_of(weight) + ".grad", is_new);
 }
 
 void RuntimeCore::take_weights(const std::vector<at::Tensor>& weights,

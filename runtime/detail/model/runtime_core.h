@@ -69,6 +69,9 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   /// Only the thread that `trains_here` looks at the gradients.
   void take_weights(const std::vector<at::Tensor>& weights,
                     const std::function<std::string(std::size_t)>& name_at = nullptr);
+  /// Manages the gradient of a shard that PyTorch has cut. Both are the plain tensors inside its
+  /// DTensors, which autograd does not see. `is_new` says that the gradient has just been made.
+  void take_local_gradient(const at::Tensor& weight, const at::Tensor& gradient, bool is_new);
   /// Manages optimizer state of `weight`. `is_new` says that the running step has just made it.
   void take_state(const at::Tensor& weight, const std::string& key, const at::Tensor& state,
                   bool is_new);
@@ -140,6 +143,7 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
  private:
   RuntimeCore(std::shared_ptr<Engine> engine, ActivationMode activations);
   void take_checked(const ModelTensors& model);
+  void note_gradient(const at::Tensor& weight, const std::string& name, bool is_new);
   void watch_gradient(const at::Tensor& weight, const std::string& weight_name);
 
   std::shared_ptr<Engine> engine_;

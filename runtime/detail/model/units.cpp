@@ -20,13 +20,28 @@ void keep_raw_writes(const Units::Call& call) {
 }  // namespace
 
 std::shared_ptr<Pins> Units::pin(const std::vector<at::Tensor>& tensors) {
-  auto pins = std::make_shared<Pins>();
+  struct Held {
+    std::vector<std::shared_ptr<void>> wholes;
+    Pins pins;
+  };
+  const auto held = std::make_shared<Held>();
+  // Sharded weights stay gathered even if they cannot be pinned. See Note [Rounds between ranks].
+  for (const at::Tensor& tensor : tensors) {
+    if (const auto gatherer = gatherer_of(tensor)) {
+      held->wholes.push_back(gatherer->gather(tensor, Access::Read));
+    }
+  }
+  std::shared_ptr<Pins> pins(held, &held->pins);
+  const auto unpinned = [&] {
+    pins->release();
+    return held->wholes.empty() ? nullptr : pins;
+  };
   add_uses(*pins, tensors, Access::Read);
-  if (pins->empty() || !pins->fit()) return nullptr;
+  if (pins->empty() || !pins->fit()) return unpinned();
   try {
     pins->acquire();
   } catch (const OutOfMemoryError&) {
-    return nullptr;
+    return unpinned();
   }
   std::erase_if(spare_pins_, [](const auto& other) { return other.expired(); });
   spare_pins_.push_back(pins);

@@ -141,6 +141,11 @@ void DeferredUpdates::reconcile() {
   }
 }
 
+void DeferredUpdates::accept_weight(const at::Tensor& weight) {
+  const Busy busy(*this);
+  member_of(weight).accept_weight();
+}
+
 void DeferredUpdates::make_state(const at::Tensor& weight) {
   const Busy busy(*this);
   Member& member = member_of(weight);

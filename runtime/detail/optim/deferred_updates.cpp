@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <ATen/ops/tensor.h>
 #include <absl/cleanup/cleanup.h>
 #include <absl/container/flat_hash_set.h>
 
@@ -95,6 +96,17 @@ void DeferredUpdates::add(const std::vector<UpdateGroup>& groups) {
   }
 }
 
+void DeferredUpdates::set_local_shard(const at::Tensor& weight, LocalShard shard) {
+  const Lock lock;
+  member_of(weight).set_local_shard(std::move(shard));
+  norm_factors_.reset();
+}
+
+void DeferredUpdates::set_sum_over_ranks(std::function<void(at::Tensor&)> sum) {
+  const Lock lock;
+  options_.sum_over_ranks = std::move(sum);
+}
+
 void DeferredUpdates::attach(RuntimeCore& runtime) {
   const Lock lock;
   Growth growth;
@@ -103,7 +115,7 @@ void DeferredUpdates::attach(RuntimeCore& runtime) {
   for (const Member& member : members_) {
     const at::Tensor& weight = member.weight();
     const RuntimeCore* owner = member.runtime();
-    if (!weight.requires_grad() || (owner != nullptr && owner != &runtime)) continue;
+    if (!member.trains() || (owner != nullptr && owner != &runtime)) continue;
     const std::int64_t gradient_bytes =
         weight.numel() * (options_.accumulate_in_fp32 ? 4 : weight.element_size());
     const auto add = [&](std::int64_t bytes) {
@@ -144,7 +156,7 @@ void DeferredUpdates::advise_on_host_memory(RuntimeCore& runtime) const {
   std::vector<at::Tensor> weights;
   std::int64_t state_bytes = 0;
   for (const Member& member : members_) {
-    if (!member.weight().requires_grad()) continue;
+    if (!member.trains()) continue;
     weights.push_back(member.values());
     state_bytes += member.state_bytes();
   }
@@ -172,7 +184,8 @@ void DeferredUpdates::bind(Member& member, bool stepping) {
   if (!warned_of_cuts_ && member.cut_inside_granules()) {
     warned_of_cuts_ = true;
     log(LogLevel::Warning, "the ranks share ", member.name(), " in the middle of a block, so such ",
-        "weights keep fp32 state. Shard the model with the option whole_blocks");
+        "weights keep fp32 state",
+        member.local_shard() ? "" : ". Shard the model with the option whole_blocks");
   }
   watch_state(member);
   control_.fit(member.weight().device(), std::ssize(members_));
@@ -247,6 +260,21 @@ DeferredUpdates::Updates DeferredUpdates::prepare_updates(const std::vector<Upda
   if (!device && !members_.empty())
     control_.fit(members_.front().weight().device(), std::ssize(members_));
   return updates;
+}
+
+/// This rank's part of the squared norm. Elements that several ranks hold count once in the sum.
+at::Tensor DeferredUpdates::own_squared_norm() {
+  std::vector<double> factors;
+  factors.reserve(members_.size());
+  for (const Member& member : members_) {
+    factors.push_back(member.local_shard() ? 1.0 / member.local_shard()->replicas : 1);
+  }
+  if (std::ranges::count(factors, 1.0) == std::ssize(factors)) return control_.add_up();
+  if (!norm_factors_.defined() || norm_factors_.numel() != std::ssize(factors) ||
+      norm_factors_.device() != control_.device()) {
+    norm_factors_ = at::tensor(factors, at::TensorOptions(at::kDouble)).to(control_.device());
+  }
+  return control_.add_up(norm_factors_);
 }
 
 void DeferredUpdates::put_off(Updates updates) {
@@ -334,7 +362,7 @@ void DeferredUpdates::step(const std::vector<UpdateGroup>& groups, const at::Ten
     const Busy busy(*this);
     updates = prepare_updates(groups);
     if (!options_.sum_over_ranks) ranks = ranks_of(groups);
-    squared_norm = control_.add_up();
+    squared_norm = own_squared_norm();
   }
   // All ranks must clip by the same norm, and skip together.
   if (options_.sum_over_ranks) options_.sum_over_ranks(squared_norm);

@@ -76,6 +76,10 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
 
   /// Takes in the weights that are new, and notes the rules of all. `step` does so too.
   void add(const std::vector<UpdateGroup>& groups);
+  /// For a weight that was added. See `LocalShard`.
+  void set_local_shard(const at::Tensor& weight, LocalShard shard);
+  /// See `StepOptions`.
+  void set_sum_over_ranks(std::function<void(at::Tensor&)> sum);
   /// Has `runtime` manage the weights that no runtime does. Throws if training will not fit.
   void attach(RuntimeCore& runtime);
 
@@ -100,6 +104,8 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   [[nodiscard]] WeightState state(const at::Tensor& weight);
   /// Brings the remainders that `state` has shown up to date with writes to their weights.
   void reconcile();
+  /// Says that the remainder belongs to the weight as that is now, whatever was written to it.
+  void accept_weight(const at::Tensor& weight);
   /// Makes the parts that are missing, as zeros.
   void make_state(const at::Tensor& weight);
   enum class Source : std::uint8_t {
@@ -176,6 +182,7 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   void watch_state(Member& member);
   void measure(Member& member, const at::Tensor& gradient);
   Updates prepare_updates(const std::vector<UpdateGroup>& groups);
+  [[nodiscard]] at::Tensor own_squared_norm();
   void put_off(Updates updates);
   void start_cpu_share();
   [[nodiscard]] std::vector<std::shared_ptr<void>> guard_step(
@@ -199,6 +206,8 @@ class TWINMEM_API DeferredUpdates final : public EngineClient,
   /// The runtimes that it is a client of.
   std::vector<std::weak_ptr<RuntimeCore>> joined_;
   at::Tensor last_norm_;
+  /// For each member, one over its replicas. It is made when it is first needed.
+  at::Tensor norm_factors_;
   std::atomic<std::int64_t> pending_count_{0};
   std::int64_t run_count_ = 0;
   int masters_kept_ = 0;

@@ -57,11 +57,6 @@ bool among(const StateParts& parts, const StatePart& part) {
   return std::find(parts.begin(), parts.end(), part) != parts.end();
 }
 
-std::optional<Share> share_of(const at::Tensor& weight) {
-  const std::shared_ptr<Distribution> ranks = distribution_of(weight);
-  return ranks ? ranks->share_of(weight) : std::nullopt;
-}
-
 }  // namespace
 
 std::vector<std::int64_t> shape_of(const StatePart& part, c10::IntArrayRef sizes) {
@@ -111,8 +106,19 @@ void Slot::check(const UpdateRule& rule) const {
   }
 }
 
+std::optional<Share> Slot::share() const {
+  if (local_shard_) return local_shard_->share;
+  const std::shared_ptr<Distribution> ranks = distribution_of(weight_);
+  return ranks ? ranks->share_of(weight_) : std::nullopt;
+}
+
+void Slot::set_local_shard(LocalShard shard) {
+  local_shard_ = std::move(shard);
+  set_rule(group_rule_);
+}
+
 std::shared_ptr<const UpdateRule> Slot::chosen_rule() const {
-  const std::optional<Share> share = share_of(weight_);
+  const std::optional<Share> share = this->share();
   if (!share) return rule_for(group_rule_, weight_.numel(), weight_.is_contiguous());
   return rule_for(group_rule_, c10::multiply_integers(share->whole_shape),
                   share->granule % group_rule_->granule() == 0);
@@ -124,12 +130,12 @@ void Slot::set_rule(std::shared_ptr<const UpdateRule> rule) {
 }
 
 bool Slot::cut_inside_granules() const {
-  const std::optional<Share> share = rule_ != group_rule_ ? share_of(weight_) : std::nullopt;
+  const std::optional<Share> share = rule_ != group_rule_ ? this->share() : std::nullopt;
   return share && !group_rule_->stand_in(c10::multiply_integers(share->whole_shape), true);
 }
 
 std::int64_t Slot::share_begin() const {
-  return share_of(weight_).value_or(Share{}).begin;
+  return share().value_or(Share{}).begin;
 }
 
 void Slot::bind(RuntimeCore* fallback, bool stepping) {
@@ -334,7 +340,8 @@ bool Slot::unguarded() const {
   };
   if (runtime() == nullptr || loose(values_) || loose(pending->gradient)) return true;
   // The weight and `values_` are two holders. A sharder keeps a third, but reads it only by ops.
-  if (holder_count(values()) > 2 && !distribution_of(weight_)) return true;
+  const int known = 2 + (local_shard_ ? local_shard_->aliases : 0);
+  if (std::cmp_greater(holder_count(values()), known) && !distribution_of(weight_)) return true;
   return std::ranges::any_of(state_, [&](const StateTensor& each) {
     return loose(each.tensor) || holder_count(each.tensor) > 1;
   });

@@ -26,6 +26,16 @@ struct PendingUpdate {
   std::int64_t returned_slices = 0;
 };
 
+/// Says that a weight is one rank's part of a larger one that PyTorch has sharded. It takes no part
+/// in autograd: its owner gives it a gradient for each step.
+struct LocalShard {
+  Share share;
+  /// How many of the ranks that add their norms up hold these same elements.
+  int replicas = 1;
+  /// The tensors beside the weight that refer to its memory, and read it only by ops or under pins.
+  int aliases = 0;
+};
+
 /// One parameter with its optimizer state. Calls need the Lock.
 class Slot {
  public:
@@ -48,6 +58,9 @@ class Slot {
   /// Gives it the rule of its group. If there is state, that or its stand-in takes effect at the
   /// next `bind`, which converts the state if it must.
   void set_rule(std::shared_ptr<const UpdateRule> rule);
+  [[nodiscard]] const std::optional<LocalShard>& local_shard() const { return local_shard_; }
+  void set_local_shard(LocalShard shard);
+  [[nodiscard]] bool trains() const { return weight_.requires_grad() || local_shard_; }
   /// Whether a stand-in is needed only because ranks share the weight inside its granules.
   [[nodiscard]] bool cut_inside_granules() const;
   /// The place of this rank's share in the whole weight, or zero.
@@ -96,6 +109,7 @@ class Slot {
  private:
   at::Tensor make_part(const StatePart& part, Place place);
   [[nodiscard]] std::shared_ptr<const UpdateRule> chosen_rule() const;
+  [[nodiscard]] std::optional<Share> share() const;
   void follow_rule();
   void conform_state();
   void follow_version();
@@ -108,6 +122,7 @@ class Slot {
   at::Tensor values_;
   at::Tensor values_before_;
   std::vector<StateTensor> state_;
+  std::optional<LocalShard> local_shard_;
   std::int64_t version_ = 0;
 };
 

@@ -77,6 +77,12 @@ at::Tensor StepControl::add_up() const {
   return field(offsetof(Verdict, squared_norm), at::kDouble).unsqueeze(0);
 }
 
+at::Tensor StepControl::add_up(const at::Tensor& factors) const {
+  const at::Tensor total = add_up();
+  // Clamping drops the marks for no gradient, and keeps a NaN.
+  return total.copy_(norms_.narrow(0, kScratch, factors.numel()).clamp_min(0).mul_(factors).sum());
+}
+
 at::Tensor StepControl::judge(double max_norm, std::int64_t growth_interval,
                               const at::Tensor& outer_scale) const {
   const c10::DeviceGuard guard(device());

@@ -27,6 +27,8 @@ class StepControl {
   void unmeasure(std::int64_t index) const;
   /// Returns the joint squared norm, which may be changed before `judge`.
   [[nodiscard]] at::Tensor add_up() const;
+  /// The same with each parameter's squared norm times its entry in `factors`.
+  [[nodiscard]] at::Tensor add_up(const at::Tensor& factors) const;
   /// Returns the norm.
   [[nodiscard]] at::Tensor judge(double max_norm, std::int64_t growth_interval,
                                  const at::Tensor& outer_scale) const;

@@ -27,10 +27,12 @@ class OwnOps {
   WithoutKeys unseen_;
 };
 
-/// The bytes that went through collectives, and that buffers took, in one iteration or in all.
+/// The bytes that went through collectives, the rounds, and the bytes that buffers took, in one
+/// iteration or in all.
 struct Traffic {
   std::int64_t gathered_bytes = 0;
   std::int64_t reduced_bytes = 0;
+  std::int64_t rounds = 0;
   std::int64_t peak_buffer_bytes = 0;
 };
 

@@ -20,6 +20,11 @@ std::vector<int> first_guess(std::size_t count, Phase phase) {
   return order;
 }
 
+std::array<ChunkOrder, 2> first_orders(std::size_t count) {
+  return {ChunkOrder(first_guess(count, Phase::Forward)),
+          ChunkOrder(first_guess(count, Phase::Backward))};
+}
+
 }  // namespace
 
 std::vector<int> ChunkOrder::advance(int chunk, std::size_t most) {
@@ -36,13 +41,14 @@ void ChunkOrder::end_phase() {
   next_ = 0;
 }
 
-Gathers::Gathers(BufferHome& home, const ShardedWeights& model, bool keep_gathered)
+Gathers::Gathers(BufferHome& home, const ShardedWeights& model, bool keep_gathered,
+                 std::int64_t window_bytes)
     : home_(home),
       model_(model),
       keep_gathered_(keep_gathered),
+      window_bytes_(window_bytes),
       gathered_(model.chunks.size()),
-      orders_{ChunkOrder(first_guess(gathered_.size(), Phase::Forward)),
-              ChunkOrder(first_guess(gathered_.size(), Phase::Backward))},
+      orders_(first_orders(gathered_.size())),
       ahead_(kLeastAhead) {}
 
 Gathers::~Gathers() {
@@ -61,12 +67,6 @@ std::unique_ptr<Buffer> Gathers::fill(int chunk) {
     if (weight->end > weight->begin) weight->share_in(elements).copy_(weight->share);
   }
   return buffer;
-}
-
-bool Gathers::room_ahead_for(int chunk) const {
-  const Usage usage = home_.engine.usage();
-  return usage.pinned_bytes + usage.fixed_bytes + model_.chunks[chunk].bytes <=
-         home_.engine.limits().room_beside(0) / 2;
 }
 
 std::vector<int> Gathers::prepare(int chunk, Phase phase) {
@@ -89,26 +89,36 @@ std::vector<int> Gathers::prepare(int chunk, Phase phase) {
     wanted.push_back(missing);
   };
   if (!gathered_[chunk]) want(chunk);
+  std::int64_t bytes = model_.chunks[chunk].bytes;
   for (const int other : next) {
-    if (gathered_[other]) continue;
-    if (!room_ahead_for(other)) break;
+    bytes += model_.chunks[other].bytes;
+    if (bytes > window_bytes_) break;
     try {
-      want(other);
+      if (!gathered_[other]) want(other);
     } catch (const OutOfMemoryError&) {
+      // The other ranks are about to gather it, and this one could not take part either.
+      if (home_.group.size() > 1) throw;
       break;
     }
   }
   return wanted;
 }
 
-void Gathers::launch(int chunk) {
+void Gathers::all_gather(int chunk, Buffer& buffer) {
   const Chunk& planned = model_.chunks[chunk];
-  const bool own = gathered_[chunk] && !std::exchange(gathered_[chunk]->launched, true);
-  const std::unique_ptr<Buffer> lent = own ? nullptr : fill(chunk);
-  Buffer& buffer = own ? *gathered_[chunk]->buffer : *lent;
   buffer.in_flight(home_.group.all_gather(buffer.elements(planned.type, Access::Write)));
   home_.count(&Traffic::gathered_bytes, planned.bytes);
-  if (lent) lent->release();
+}
+
+void Gathers::launch(int chunk) {
+  const bool own = gathered_[chunk] && !std::exchange(gathered_[chunk]->launched, true);
+  own ? all_gather(chunk, *gathered_[chunk]->buffer) : lend(chunk);
+}
+
+void Gathers::lend(int chunk) {
+  const std::unique_ptr<Buffer> buffer = fill(chunk);
+  all_gather(chunk, *buffer);
+  buffer->release();
 }
 
 void Gathers::bind(int chunk) {
@@ -202,6 +212,16 @@ void Gathers::drop_unlaunched() {
   for (const int chunk : std::vector(present_)) {
     if (!gathered_[chunk]->launched) drop(chunk);
   }
+}
+
+void Gathers::restart_if_due() {
+  const auto held = [&](int chunk) { return gathered_[chunk]->holds > 0; };
+  if (!restart_due_ || std::ranges::any_of(present_, held)) return;
+  restart_due_ = false;
+  write_back();
+  drop_all(false);
+  orders_ = first_orders(gathered_.size());
+  ahead_ = kLeastAhead;
 }
 
 void Gathers::release_pins() {

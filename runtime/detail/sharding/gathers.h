@@ -45,7 +45,11 @@ class Gathers {
     std::vector<const ShardedWeight*> written;
   };
 
-  Gathers(BufferHome& home, const ShardedWeights& model, bool keep_gathered);
+  /// Chunks are gathered ahead while they and the one in use take at most `window_bytes`, which
+  /// must
+  /// be the same on all ranks.
+  Gathers(BufferHome& home, const ShardedWeights& model, bool keep_gathered,
+          std::int64_t window_bytes);
   ~Gathers();
   Gathers(const Gathers&) = delete;
   Gathers& operator=(const Gathers&) = delete;
@@ -58,6 +62,8 @@ class Gathers {
   std::vector<int> prepare(int chunk, Phase phase);
   /// Takes part in the all-gather of `chunk`, for this rank or for another.
   void launch(int chunk);
+  /// Takes part in it for other ranks alone, whatever this one has prepared.
+  void lend(int chunk);
   /// Makes the weights of a prepared and launched chunk whole.
   void bind(int chunk);
   std::shared_ptr<Gathered> hold(const ShardedWeight& weight, bool write);
@@ -70,22 +76,30 @@ class Gathers {
   void end_phase(Phase phase);
   void drop_all(bool keep_frozen);
   void drop_unlaunched();
+  /// Ranks that have used other weights foresee other chunks, and would then ask at other times.
+  /// After this, `restart_if_due` forgets all that this rank has gathered and learned.
+  void plan_restart() { restart_due_ = true; }
+  [[nodiscard]] bool restart_due() const { return restart_due_; }
+  /// It waits for a moment at which no chunk is held.
+  void restart_if_due();
   /// Waits for the collectives in flight, so that their buffers can be evicted.
   void release_pins();
 
  private:
   std::unique_ptr<Buffer> fill(int chunk);
-  [[nodiscard]] bool room_ahead_for(int chunk) const;
+  void all_gather(int chunk, Buffer& buffer);
   void drop(int chunk);
 
   BufferHome& home_;
   const ShardedWeights& model_;
   bool keep_gathered_;
+  std::int64_t window_bytes_;
   std::vector<std::shared_ptr<Gathered>> gathered_;
   /// The chunks that have a buffer.
   std::vector<int> present_;
   std::array<ChunkOrder, 2> orders_;
   std::size_t ahead_;
+  bool restart_due_ = false;
   std::int64_t phase_number_ = 0;
   std::int64_t touches_ = 0;
 };

@@ -1,22 +1,30 @@
+#include <array>
 #include <chrono>
 #include <random>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
+#include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <twinmem/runtime/detail/engine/engine.h>
 #include <twinmem/runtime/detail/model/agreement.h>
+#include <twinmem/runtime/detail/sharding/mailbox.h>
 #include <twinmem/runtime/detail/sharding/rank_group.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
-#include <twinmem/stateful_tensor/detail/base/log.h>
+#include <twinmem/stateful_tensor/detail/device_state.h>
 
 namespace twinmem::detail {
 namespace {
+
+/// NCCL chooses its algorithm and protocol by the size of a message.
+constexpr std::array<std::int64_t, 3> kWarmUpBytes = {4 << 10, 1 << 20, 32 << 20};
+/// For what NCCL still takes later, such as buffers for point-to-point calls or another group.
+constexpr std::int64_t kCollectivesRoomBytes = std::int64_t{512} << 20;
 
 /// The same memory as a tensor that owns nothing. Gloo drops its tensors on threads of its own,
 /// at some later time. If those owned the memory, it would not be free when the wait ends.
@@ -36,8 +44,8 @@ at::Tensor summable(const at::Tensor& values) {
 
 struct RankGroup::Link {
   c10::intrusive_ptr<c10d::ProcessGroup> group;
-  c10::intrusive_ptr<c10d::Store> store;
   c10::intrusive_ptr<c10d::Backend::Options> options;
+  std::unique_ptr<Mailbox> mailbox;
 
   [[nodiscard]] std::chrono::milliseconds timeout() const {
     return options ? options->timeout : kProcessGroupDefaultTimeout;
@@ -54,8 +62,8 @@ RankGroup::RankGroup(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::D
       rank_(group ? group->getRank() : 0),
       size_(group ? group->getSize() : 0) {
   if (!group) fail<InvalidArgumentError>("the process group is null");
-  link_->store = group->getStore();
-  if (!link_->store && size_ > 1) fail<InvalidArgumentError>("the process group has no store");
+  const c10::intrusive_ptr<c10d::Store> store = group->getStore();
+  if (!store && size_ > 1) fail<InvalidArgumentError>("the process group has no store");
   if (group->hasBackends()) {
     try {
       link_->options = group->getBackend(device.type())->getBackendOptions();
@@ -69,14 +77,35 @@ RankGroup::RankGroup(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::D
   std::random_device random;
   const std::int64_t drawn = (std::int64_t{random()} << 31) ^ random();
   const at::Tensor name = at::full({1}, drawn, at::TensorOptions(at::kLong).device(device));
-  broadcast(name, 0)();
-  prefix_ = text("twinmem/", name.item<std::int64_t>(), "/");
+  try {
+    broadcast(name, 0)();
+  } catch (const StateError& error) {
+    if (!absl::StrContains(error.what(), "Duplicate GPU")) throw;
+    fail<InvalidArgumentError>("rank ", rank_, " shares ", device.str(), " with another rank, ",
+                               "which NCCL refuses. Give each its own GPU with ",
+                               "torch.cuda.set_device (", error.what(), ")");
+  }
+  link_->mailbox = std::make_unique<Mailbox>(
+      store, text("twinmem/", name.item<std::int64_t>(), "/"), rank_, size_);
 }
 
 RankGroup::~RankGroup() = default;
 
-std::string RankGroup::key(std::int64_t round, int rank) const {
-  return text(prefix_, round, "/", rank);
+void RankGroup::warm_up(const Device& device) {
+  const bool by_nccl = device_.is_cuda() && link_->options && link_->options->backend == "nccl";
+  if (!by_nccl) return;
+  for (const std::int64_t bytes : kWarmUpBytes) {
+    const at::Tensor values =
+        at::zeros({size_ * (bytes / 2 / size_)}, at::TensorOptions(at::kBFloat16).device(device_));
+    all_gather(values)();
+    reduce_scatter(values)();
+    all_reduce(values)();
+    broadcast(values, 0)();
+  }
+  device.synchronize();
+  const Lock lock;
+  device.state()->backend().leave_room_outside(size_ > 1 ? kCollectivesRoomBytes : 0);
+  device.state()->refresh(false);
 }
 
 void RankGroup::check_intact() const {
@@ -91,45 +120,20 @@ void RankGroup::give_up(const std::string& reason) {
 std::vector<std::string> RankGroup::exchange(const std::string& message, const std::string& doing) {
   check_intact();
   if (size_ == 1) return {message};
-  c10d::Store& store = *link_->store;
-  const std::int64_t round = round_++;
-  std::vector<std::string> keys;
-  keys.reserve(size_);
-  for (int rank = 0; rank < size_; ++rank) keys.push_back(key(round, rank));
-  std::vector<std::string> messages;
-  try {
-    without_lock([&] {
-      store.set(keys[rank_], message);
-      store.wait(keys, link_->timeout());
-      for (const auto& bytes : store.multiGet(keys))
-        messages.emplace_back(bytes.begin(), bytes.end());
-      // Every rank has posted this round, so all have read the last one, and its key can go.
-      if (round > 0) store.deleteKey(key(round - 1, rank_));
-    });
-    return messages;
-  } catch (const std::exception& error) {
+  Mailbox::Delivery delivery;
+  without_lock([&] { delivery = link_->mailbox->exchange(message, link_->timeout()); });
+  if (!delivery.silent.empty()) {
+    failure_ = text("rank ", rank_, " was ", doing, ", but ", name_ranks(delivery.silent),
+                    " did not answer within the process group's timeout of ",
+                    std::chrono::duration<double>(link_->timeout()).count(),
+                    " s. A rank has died, or is not running the model: one that leaves the "
+                    "model to others must wait in the runtime's barrier()");
+  } else if (delivery.messages.empty()) {
     failure_ = text("rank ", rank_, " lost the process group's store while it was ", doing, " (",
-                    message_of(error), ")");
-  }
-  try {
-    std::vector<int> silent;
-    without_lock([&] {
-      for (int rank = 0; rank < size_; ++rank) {
-        if (!store.check({keys[rank]})) silent.push_back(rank);
-      }
-    });
-    if (!silent.empty()) {
-      failure_ = text("rank ", rank_, " was ", doing, ", but ", name_ranks(silent),
-                      " did not answer within the process group's timeout of ",
-                      std::chrono::duration<double>(link_->timeout()).count(),
-                      " s. A rank has died, or is not running the model: one that leaves the "
-                      "model to others must wait in the runtime's barrier()");
-    }
-  } catch (const std::exception& error) {
-    log(LogLevel::Debug, "cannot tell which ranks are silent: ", message_of(error));
+                    delivery.error, ")");
   }
   check_intact();
-  return messages;
+  return std::move(delivery.messages);
 }
 
 void RankGroup::agree(const std::string& doing, const std::function<void()>& work) {

@@ -9,6 +9,8 @@
 #include <ATen/core/Tensor.h>
 #include <absl/functional/function_ref.h>
 
+#include <twinmem/stateful_tensor/device.h>
+
 namespace c10d {
 class ProcessGroup;
 }
@@ -21,7 +23,7 @@ class Engine;
 /// of step for good, so every later call throws the same StateError at once.
 ///
 /// No call holds the Lock while it waits. Until `set_engine`, the caller must not hold it.
-class RankGroup {
+class TWINMEM_API RankGroup {
  public:
   /// Orders the compute stream after a collective. Call it once.
   using Wait = std::function<void()>;
@@ -31,6 +33,10 @@ class RankGroup {
   ~RankGroup();
   RankGroup(const RankGroup&) = delete;
   RankGroup& operator=(const RankGroup&) = delete;
+
+  /// NCCL takes device memory at the first use of each of its algorithms, which would be when the
+  /// device is full. This uses them now, and has `device` leave room for more. It is collective.
+  void warm_up(const Device& device);
 
   /// Waits keep the turn of `engine` from now on. It must outlive them.
   void set_engine(Engine& engine) { engine_ = &engine; }
@@ -64,15 +70,12 @@ class RankGroup {
   void without_lock(absl::FunctionRef<void()> wait);
   template <typename Start>
   Wait launch(const char* collective, Start start);
-  [[nodiscard]] std::string key(std::int64_t round, int rank) const;
 
   std::unique_ptr<Link> link_;
   Engine* engine_ = nullptr;
   c10::Device device_;
   int rank_;
   int size_;
-  std::string prefix_;
-  std::int64_t round_ = 0;
   std::string failure_;
 };
 

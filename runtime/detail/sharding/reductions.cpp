@@ -145,6 +145,11 @@ void Reductions::launch_chunk(int chunk, bool own, const std::vector<bool>& any)
   flying_.push_back(std::move(bucket));
 }
 
+void Reductions::lend_zeros(int chunk) {
+  const Bucket bucket = new_bucket(chunk);
+  home_.group.reduce_scatter(bucket.buffer->elements(bucket.type, Access::Write).zero_())();
+}
+
 void Reductions::finish(std::size_t left) {
   while (flying_.size() > left) {
     const Bucket bucket = std::move(flying_.front());

@@ -39,6 +39,8 @@ class Reductions {
   void note_offers(int rank, const std::vector<Offer>& offers);
   /// Starts every reduction that no longer waits for a rank.
   void launch(const std::vector<bool>& rank_has_ended);
+  /// Takes part in the other ranks' reduction of `chunk`, and drops the result.
+  void lend_zeros(int chunk);
   /// Brings reductions into `.grad`, oldest first, until `left` are in flight.
   void finish(std::size_t left = 0);
 

@@ -26,8 +26,17 @@ struct Rounds::Post {
   bool pass_failed = false;
   /// The index of the weight that it used last, for messages.
   std::int64_t last_used = -1;
+  /// See `Routine::followed`.
+  std::size_t followed = 0;
 
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Post, stop, note, gathers, offers, pass_failed, last_used)
+  /// Whether it needs nothing from the other ranks' posts, if they take the same path.
+  [[nodiscard]] bool is_errand() const {
+    return !pass_failed && (stop.empty() || stop == kEndOfForward);
+  }
+  [[nodiscard]] Errand errand() const { return {gathers, offers, stop == kEndOfForward}; }
+
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Post, stop, note, gathers, offers, pass_failed, last_used,
+                                 followed)
 };
 
 void Rounds::request(std::vector<int> chunks) {
@@ -48,24 +57,89 @@ void Rounds::end_backward(bool synced) {
   stop({.stop = synced ? kEndOfBackward : kEndOfUnsyncedBackward});
 }
 
+std::vector<Rounds::Post> Rounds::exchange(Post own) {
+  if (group_.size() == 1) return {std::move(own)};
+  if (routine_) {
+    if (own.is_errand() && routine_->follow(own.errand())) {
+      return std::vector<Post>(static_cast<std::size_t>(group_.size()), own);
+    }
+    own.followed = routine_->followed();
+    stand_in(routine_->leave());
+  }
+  std::string message;
+  nlohmann::json::to_msgpack(own, message);
+  const std::string doing = own.stop.empty() && last_used_ ? "using " + last_used_->name : own.stop;
+  std::vector<Post> posts;
+  for (const std::string& other : group_.exchange(message, doing)) {
+    posts.push_back(nlohmann::json::from_msgpack(other).get<Post>());
+  }
+  home_.count(&Traffic::rounds, 1);
+  if (routine_) check_same_path(posts);
+  return posts;
+}
+
+// Issues what the ranks that follow the known stretch issue, in their order.
+void Rounds::stand_in(const std::vector<Errand>& errands) {
+  try {
+    for (const Errand& errand : errands) {
+      for (const int chunk : errand.gathers) gathers_.lend(chunk);
+      std::vector<Offer> offers = errand.offers;
+      std::ranges::sort(offers);
+      for (const Offer& offer : offers) reductions_.lend_zeros(offer.first);
+    }
+  } catch (const std::exception& error) {
+    group_.give_up(text("rank ", group_.rank(), " missed a collective (", error.what(), ")"));
+    throw;
+  }
+}
+
+void Rounds::check_same_path(const std::vector<Post>& posts) {
+  const Post& first = posts.front();
+  const auto all = [&](const auto& holds) { return std::ranges::all_of(posts, holds); };
+  const auto [least, most] = std::ranges::minmax_element(posts, {}, &Post::followed);
+  const bool same_start = least->followed == most->followed;
+  if (same_start && all([&](const Post& post) {
+        return !post.pass_failed && post.stop == first.stop && post.errand() == first.errand();
+      })) {
+    if (first.is_errand()) routine_->note(first.errand());
+    return;
+  }
+  routine_->spoil();
+  out_of_step_ = true;
+  // A rank may read weights on its own, but all must give the same gradients.
+  if (all([&](const Post& post) { return post.offers == first.offers; }) &&
+      (same_start || !routine_->reduces_between(least->followed, most->followed))) {
+    return;
+  }
+  std::vector<int> strays;
+  for (std::size_t rank = 0; rank < posts.size(); ++rank) {
+    if (posts[rank].followed < most->followed ||
+        (same_start && posts[rank].offers != first.offers)) {
+      strays.push_back(static_cast<int>(rank));
+    }
+  }
+  const std::int64_t last_used = posts[strays.front()].last_used;
+  drop_pass_();
+  fail<StateError>(name_ranks(strays), " left the path of rank ",
+                   same_start ? 0 : most - posts.begin(),
+                   last_used < 0 ? "" : text(" (last in ", model_.weights[last_used].name, ")"),
+                   ", but same_path says that all run the same modules in the same order. Clear ",
+                   "the gradients on every rank, and shard without same_path if this is meant");
+}
+
 std::vector<Rounds::Post> Rounds::round(Post own) {
   gathers_.write_back();
   own.offers = reductions_.take_offers();
   own.pass_failed = std::exchange(pass_failed_, false);
   own.last_used = last_used_ != nullptr ? last_used_ - model_.weights.data() : -1;
-  std::vector<Post> posts;
-  if (group_.size() == 1) {
-    posts.push_back(std::move(own));
-  } else {
-    std::string message;
-    nlohmann::json::to_msgpack(own, message);
-    const std::string doing =
-        own.stop.empty() && last_used_ ? "using " + last_used_->name : own.stop;
-    for (const std::string& other : group_.exchange(message, doing)) {
-      posts.push_back(nlohmann::json::from_msgpack(other).get<Post>());
-    }
-  }
+  std::vector<Post> posts = exchange(std::move(own));
   check_passes(posts);
+  const auto waits = [](const Post& post) {
+    return !post.stop.empty() && post.stop != kEndOfForward && post.stop != kEndOfBackward &&
+           post.stop != kEndOfUnsyncedBackward;
+  };
+  out_of_step_ =
+      out_of_step_ || (std::ranges::any_of(posts, waits) && !std::ranges::all_of(posts, waits));
 
   std::vector<int> gathers;
   std::vector<bool> has_ended;
@@ -108,7 +182,12 @@ std::vector<Rounds::Post> Rounds::stop(const Post& own) {
           posts.begin(), posts.end(), [&](const Post& post) { return post.stop == stop; }));
     };
     if (at("") > 0) continue;
-    if (own.stop == kEndOfForward || at(own.stop) == posts.size()) return posts;
+    if (own.stop == kEndOfForward) return posts;
+    if (at(own.stop) == posts.size()) {
+      if (std::exchange(out_of_step_, false)) gathers_.plan_restart();
+      if (routine_) routine_->arrive(own.stop, own.stop == kStepping);
+      return posts;
+    }
     if (at(kEndOfForward) == 0) fail_apart(posts);
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -8,6 +9,7 @@
 #include <twinmem/runtime/detail/sharding/gathers.h>
 #include <twinmem/runtime/detail/sharding/rank_group.h>
 #include <twinmem/runtime/detail/sharding/reductions.h>
+#include <twinmem/runtime/detail/sharding/routine.h>
 
 // Note [Rounds between ranks]
 // ~~~~~~~~~~~~~~~~~~~~~~~~~~~
@@ -31,20 +33,30 @@
 //
 // A round holds the launching thread and never a stream. It gives up the Lock while it waits, and
 // keeps the engine's `Turn`, so that no other thread starts a round in between.
+//
+// A rank that waits in a collective of the user's serves nobody. So what a rank asks for depends on
+// its ops alone, and never on its limits: ranks that take one path then make the same rounds.
 namespace twinmem::detail {
+
+inline constexpr const char* kStepping = "stepping the optimizer";
 
 /// Agrees with the other ranks on each collective, and issues it. See Note [Rounds between ranks].
 /// Calls need the Lock and OwnOps.
 class Rounds {
  public:
   /// `drop_pass` gives up the running backward pass. It is called before the ranks throw together.
-  Rounds(RankGroup& group, const ShardedWeights& model, Gathers& gathers, Reductions& reductions,
-         std::function<void()> drop_pass)
-      : group_(group),
+  Rounds(BufferHome& home, const ShardedWeights& model, Gathers& gathers, Reductions& reductions,
+         bool same_path, std::function<void()> drop_pass)
+      : home_(home),
+        group_(home.group),
         model_(model),
         gathers_(gathers),
         reductions_(reductions),
-        drop_pass_(std::move(drop_pass)) {}
+        drop_pass_(std::move(drop_pass)) {
+    if (same_path && group_.size() > 1) routine_.emplace();
+  }
+
+  [[nodiscard]] bool on_same_path() const { return routine_.has_value(); }
 
   /// Errors name the weight that each rank used last.
   void note_use(const ShardedWeight& weight) { last_used_ = &weight; }
@@ -64,17 +76,25 @@ class Rounds {
   struct Post;
 
   std::vector<Post> round(Post own);
+  std::vector<Post> exchange(Post own);
+  void stand_in(const std::vector<Errand>& errands);
+  void check_same_path(const std::vector<Post>& posts);
   std::vector<Post> stop(const Post& own);
   void check_passes(const std::vector<Post>& posts);
   [[noreturn]] void fail_apart(const std::vector<Post>& posts);
 
+  BufferHome& home_;
   RankGroup& group_;
   const ShardedWeights& model_;
   Gathers& gathers_;
   Reductions& reductions_;
   std::function<void()> drop_pass_;
+  /// Only with `same_path`.
+  std::optional<Routine> routine_;
   const ShardedWeight* last_used_ = nullptr;
   bool pass_failed_ = false;
+  /// Since the last stop, some ranks have gathered alone what all were expected to.
+  bool out_of_step_ = false;
 };
 
 }  // namespace twinmem::detail

@@ -4,12 +4,11 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
+#include <twinmem/runtime/detail/checkpoint/reader.h>
 #include <twinmem/runtime/detail/sharding/host_allowance.h>
 #include <twinmem/runtime/detail/sharding/setup.h>
-#include <twinmem/runtime/detail/torch/threads.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
-#include <twinmem/stateful_tensor/detail/base/log.h>
-#include <twinmem/stateful_tensor/detail/host/cores.h>
+#include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
 namespace {
@@ -24,8 +23,9 @@ std::int64_t bytes_of_weights(const ModelTensors& model, bool only_on_host) {
   return bytes;
 }
 
-void check_same_model(RankGroup& group, const ShardedWeights& weights, const ModelTensors& model) {
-  std::string own = weights.describe();
+void check_same_model(RankGroup& group, const ShardedWeights& weights, const ModelTensors& model,
+                      const Sharding& sharding) {
+  std::string own = (sharding.same_path ? "the option same_path\n" : "") + weights.describe();
   for (const auto& [name, tensor] : model.buffers) {
     own += text("the buffer ", name, " [", absl::StrJoin(tensor.sizes(), ", "), "] of ",
                 c10::toString(tensor.scalar_type()), "\n");
@@ -60,6 +60,45 @@ void check_room(Engine& engine, const ShardedWeights& weights) {
                      ", or choose a smaller chunk_size");
 }
 
+/// Half of the least room that any rank has.
+std::int64_t agree_on_window(RankGroup& group, Engine& engine) {
+  std::int64_t least = 0;
+  {
+    const Lock lock;
+    least = engine.limits().room_beside(0) / 2 - engine.usage().fixed_bytes;
+  }
+  for (const std::string& other : group.exchange(std::to_string(least), kDoing)) {
+    least = std::min<std::int64_t>(least, std::stoll(other));
+  }
+  return least;
+}
+
+void check_all_filled(const ModelTensors& model) {
+  for (const auto* list : {&model.weights, &model.buffers}) {
+    for (const auto& [name, tensor] : *list) {
+      if (!tensor.defined() || !tensor.is_meta()) continue;
+      fail<InvalidArgumentError>(name, " is on the meta device, so it has no values. Name files ",
+                                 "that hold them in the option `weights`");
+    }
+  }
+}
+
+/// The Parameters must show their shares.
+void read_shares(const std::filesystem::path& path, const ModelTensors& model,
+                 const ShardedWeights& weights) {
+  CheckpointReader reader(path);
+  std::vector<Piece> pieces = model_pieces(model);
+  for (Piece& piece : pieces) {
+    if (const ShardedWeight* weight = weights.find(piece.values)) {
+      piece.shape = weight->sizes;
+      piece.begin = weight->begin;
+    }
+  }
+  reader.check(pieces, true);
+  reader.check_index();
+  reader.read(pieces);
+}
+
 at::Tensor cut_share(const ShardedWeight& weight, const at::Tensor& values) {
   if (weight.begin == weight.end) return at::empty({0}, values.options());
   // Each share gets memory of its own. Views of one flat buffer would be mistaken for ties.
@@ -80,13 +119,11 @@ void broadcast_buffers(RankGroup& group, const ModelTensors& model) {
 }  // namespace
 
 Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
-                    ManageOptions options, const Sharding& sharding) {
+                    ManageOptions options, const Sharding& sharding, bool filled_later) {
+  const std::optional<std::filesystem::path> files = std::exchange(options.weights, std::nullopt);
   std::unique_ptr<ShardedWeights> weights;
   group->agree(kDoing, [&] {
-    if (options.weights) {
-      fail<InvalidArgumentError>("the option `weights` does not work with a process group. Build ",
-                                 "the model on the CPU, and call load");
-    }
+    if (!files && !filled_later) check_all_filled(model);
     std::optional<std::int64_t> chunk_bytes;
     if (sharding.chunk_size)
       chunk_bytes = sharding.chunk_size->bytes_of(bytes_of_weights(model, false));
@@ -94,11 +131,12 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
     weights = std::make_unique<ShardedWeights>(model.weights, group->rank(), group->size(),
                                                chunk_bytes, sharding.whole_blocks);
   });
-  check_same_model(*group, *weights, model);
-  const HostAllowance host = divide_host(*group, bytes_of_weights(model, true));
-  if (host.ranks_on_host > 1 && !options.host_limit) {
-    options.host_limit = std::max<std::int64_t>(host.host_limit_bytes, 2);
-  }
+  check_same_model(*group, *weights, model, sharding);
+  group->warm_up(options.device);
+  const HostView view = HostView::of_this_rank(options.device, bytes_of_weights(model, true));
+  const HostAllowance host =
+      divide_host(group->exchange(view.to_text(), "sharing out the host"), group->rank());
+  if (!options.host_limit && host.host_limit_bytes) options.host_limit = *host.host_limit_bytes;
 
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> originals;
@@ -113,14 +151,21 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
         gradients.push_back(std::exchange(weight.parameter.mutable_grad(), {}));
         weight.parameter.set_data(cut_share(weight, originals.back()));
       }
-      sharded.local = std::make_shared<Runtime>(model, options);
+      sharded.local = std::make_shared<Runtime>(ModelTensors{}, options);
+      sharded.local->core().take_model(model);
       const Lock lock;
       check_room(sharded.local->core().engine(), *weights);
     });
+    if (files) {
+      group->agree(kDoing, [&] { read_shares(*files, model, *weights); });
+      sharded.local->core().mark_filled();
+    }
+    const Sharder::Options chosen{sharding.keep_gathered, sharding.same_path,
+                                  agree_on_window(*group, sharded.local->core().engine())};
     const Lock lock;
     sharded.sharder = Sharder::create(sharded.local->core().shared_from_this(), std::move(group),
-                                      std::move(weights), sharding.keep_gathered);
-    if (sharded.sharder->group().size() > 1) {
+                                      std::move(weights), chosen);
+    if (sharded.sharder->group().size() > 1 && !files) {
       sharded.sharder->broadcast_weights(originals);
       broadcast_buffers(sharded.sharder->group(), model);
     }
@@ -134,14 +179,13 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
     sharded.sharder.reset();
     sharded.local.reset();
     for (std::size_t i = 0; i < gradients.size(); ++i) {
-      parameters[i].set_data(originals[i]);
+      assign_data(parameters[i], originals[i]);
       parameters[i].mutable_grad() = gradients[i];
     }
     throw;
   }
   for (std::size_t i = 0; i < gradients.size(); ++i) parameters[i].mutable_grad() = gradients[i];
-  set_ranks_on_cores(host.ranks_on_cores);
-  if (host.ranks_on_host > 1) sharded.thread_limit = limit_torch_threads(own_core_count());
+  sharded.thread_limit = host.take_cores();
   return sharded;
 }
 

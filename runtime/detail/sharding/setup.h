@@ -16,8 +16,9 @@ struct Sharded {
 };
 
 /// Cuts the model into shares, and puts this rank's under a runtime. If it fails on any rank it
-/// throws on all, and the model is as it was.
+/// throws on all, and the model is as it was. With `filled_later`, tensors on the meta device get
+/// memory without values.
 Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
-                    ManageOptions options, const Sharding& sharding);
+                    ManageOptions options, const Sharding& sharding, bool filled_later);
 
 }  // namespace twinmem::detail

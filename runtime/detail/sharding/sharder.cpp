@@ -45,10 +45,9 @@ class Sharder::Busy {
 std::shared_ptr<Sharder> Sharder::create(std::shared_ptr<RuntimeCore> core,
                                          std::unique_ptr<RankGroup> group,
                                          std::unique_ptr<ShardedWeights> model,
-                                         bool keep_gathered) {
+                                         const Options& options) {
   std::shared_ptr<Sharder> made(
-      new Sharder(std::move(core), std::move(group), std::move(model), keep_gathered),
-      DeleteWhenIdle());
+      new Sharder(std::move(core), std::move(group), std::move(model), options), DeleteWhenIdle());
   made->core_->set_distribution(made);
   made->core_->engine().add_client(made);
   for (ShardedWeight& weight : made->model_->weights) made->watch(weight);
@@ -56,17 +55,17 @@ std::shared_ptr<Sharder> Sharder::create(std::shared_ptr<RuntimeCore> core,
 }
 
 Sharder::Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<RankGroup> group,
-                 std::unique_ptr<ShardedWeights> model, bool keep_gathered)
+                 std::unique_ptr<ShardedWeights> model, const Options& options)
     : core_(std::move(core)),
       group_(std::move(group)),
       model_(std::move(model)),
       home_(core_->engine(), *group_),
-      gathers_(home_, *model_, keep_gathered),
+      gathers_(home_, *model_, options.keep_gathered, options.window_bytes),
       reductions_(home_, *model_,
                   [this](ShardedWeight& weight, const at::Tensor& values) {
                     set_gradient(weight, values);
                   }),
-      rounds_(*group_, *model_, gathers_, reductions_, [this] { drop_pass(); }),
+      rounds_(home_, *model_, gathers_, reductions_, options.same_path, [this] { drop_pass(); }),
       watches_(model_->weights.size()) {
   group_->set_engine(home_.engine);
   const Busy busy(*this);
@@ -114,7 +113,10 @@ void Sharder::run_op(const OpCall& call, c10::function_ref<void()> run_locally) 
 
 void Sharder::sum_over_ranks(const at::Tensor& values) {
   const Lock lock;
-  meet(text("summing ", values.numel(), " numbers"));
+  // Inside a step the ranks have just met.
+  if (!rounds_.on_same_path() || !showing_shares() || !only_trained_change_) {
+    meet(text("summing ", values.numel(), " numbers"));
+  }
   const Busy busy(*this);
   const at::Tensor sum = values.clone(c10::MemoryFormat::Contiguous);
   group_->all_reduce(sum)();
@@ -141,6 +143,10 @@ std::shared_ptr<void> Sharder::gather(const at::Tensor& tensor, Access access) {
     rounds_.note_use(weight);
     watch(weight);
     follow_pass();
+    if (gathers_.restart_due()) {
+      const Busy busy(*this);
+      gathers_.restart_if_due();
+    }
   }
   if (users ? !gathers_.current(weight.chunk) : !gathers_.whole(weight.chunk)) {
     const Busy busy(*this);
@@ -208,6 +214,7 @@ void Sharder::drop_pass() {
   pass_.reset();
   reductions_.discard();
   gathers_.end_phase(Phase::Backward);
+  gathers_.plan_restart();
 }
 
 void Sharder::take_gradient(ShardedWeight& weight, const at::Tensor& gradient) {
@@ -374,17 +381,22 @@ at::Tensor Sharder::assemble(const ShardedWeight& weight, const at::Tensor& shar
 
 void Sharder::broadcast_weights(const std::vector<at::Tensor>& originals) {
   const Busy busy(*this);
+  const auto original = [&](const ShardedWeight* weight) -> const at::Tensor& {
+    return originals[weight - model_->weights.data()];
+  };
   for (const Chunk& chunk : model_->chunks) {
+    std::vector<ShardedWeight*> filled = chunk.weights;
+    std::erase_if(filled, [&](const ShardedWeight* weight) { return original(weight).is_meta(); });
+    if (filled.empty()) continue;
     Buffer buffer(home_, chunk.name, TensorKind::Other, chunk.bytes);
     const at::Tensor elements = buffer.elements(chunk.type, Access::Write);
-    for (const ShardedWeight* weight : chunk.weights) {
-      const at::Tensor& values = originals[weight - model_->weights.data()];
+    for (const ShardedWeight* weight : filled) {
       if (group_->rank() != 0) continue;
       home_.engine.copy_across(Place::Device, TensorKind::Weight, weight->whole_in(elements),
-                               values);
+                               original(weight));
     }
     group_->broadcast(elements, 0)();
-    for (const ShardedWeight* weight : chunk.weights) {
+    for (const ShardedWeight* weight : filled) {
       if (group_->rank() != 0) weight->share.copy_(weight->share_in(elements));
     }
   }

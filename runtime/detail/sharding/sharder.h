@@ -20,10 +20,18 @@ class Sharder final : public Distribution,
                       public EngineClient,
                       public std::enable_shared_from_this<Sharder> {
  public:
+  struct Options {
+    bool keep_gathered = false;
+    bool same_path = false;
+    /// See `Gathers`.
+    std::int64_t window_bytes = 0;
+  };
+
   /// The Parameters must hold their shares, managed by `core`. They are left whole.
   static std::shared_ptr<Sharder> create(std::shared_ptr<RuntimeCore> core,
                                          std::unique_ptr<RankGroup> group,
-                                         std::unique_ptr<ShardedWeights> model, bool keep_gathered);
+                                         std::unique_ptr<ShardedWeights> model,
+                                         const Options& options);
 
   [[nodiscard]] int rank() const override { return group_->rank(); }
   [[nodiscard]] int ranks() const override { return group_->size(); }
@@ -60,7 +68,8 @@ class Sharder final : public Distribution,
 
   /// All ranks' `share`s of a tensor shaped like `weight`, joined on the CPU. It is a collective.
   at::Tensor assemble(const ShardedWeight& weight, const at::Tensor& share);
-  /// Gives every rank the weights of rank 0, whose whole values `originals` are.
+  /// Gives every rank the weights of rank 0, whose whole values `originals` are. It passes over
+  /// those on the meta device.
   void broadcast_weights(const std::vector<at::Tensor>& originals);
 
   [[nodiscard]] RankGroup& group() { return *group_; }
@@ -72,7 +81,7 @@ class Sharder final : public Distribution,
   class Busy;
 
   Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<RankGroup> group,
-          std::unique_ptr<ShardedWeights> model, bool keep_gathered);
+          std::unique_ptr<ShardedWeights> model, const Options& options);
   void watch(ShardedWeight& weight);
   void follow_pass();
   void take_gradient(ShardedWeight& weight, const at::Tensor& gradient);

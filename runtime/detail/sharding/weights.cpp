@@ -66,7 +66,9 @@ ShardedWeights::ShardedWeights(const std::vector<NamedTensor>& named, int rank, 
     : ranks_(ranks), whole_blocks_(whole_blocks) {
   std::vector<LayoutItem> items;
   for (const auto& [name, tensor] : named) {
-    check_dense(tensor, text("sharding ", name).c_str());
+    if (!tensor.defined() || !tensor.is_meta() || tensor.layout() != c10::kStrided) {
+      check_dense(tensor, text("sharding ", name).c_str());
+    }
     if (locate(tensor) || gatherer_of(tensor)) {
       fail<StateError>(name, " is already managed. Close its runtime first");
     }
@@ -122,10 +124,11 @@ std::pair<std::int64_t, std::int64_t> ShardedWeights::range_of(const ShardedWeig
 std::string ShardedWeights::describe() const {
   std::string lines = whole_blocks_ ? "the option whole_blocks\n" : "";
   for (const ShardedWeight& weight : weights) {
-    lines +=
-        text(weight.name, " [", absl::StrJoin(weight.sizes, ", "), "] of ",
-             c10::toString(chunks[weight.chunk].type),
-             weight.parameter.requires_grad() ? "" : ", frozen,", " in chunk ", weight.chunk, "\n");
+    lines += text(weight.name, " [", absl::StrJoin(weight.sizes, ", "), "] of ",
+                  c10::toString(chunks[weight.chunk].type),
+                  weight.parameter.requires_grad() ? "" : ", frozen,",
+                  weight.parameter.is_meta() ? " on the meta device" : "", " in chunk ",
+                  weight.chunk, "\n");
   }
   return lines;
 }

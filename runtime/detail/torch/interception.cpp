@@ -29,6 +29,7 @@ class LocalRun {
         info_(info) {}
 
   void run(Stack& stack) const {
+    if (info_.reads_later) copy_arguments(stack);
     if (info_.splits) {
       const std::vector<std::size_t> ends = batch_ends(arguments(stack));
       if (ends.size() > 1) {
@@ -45,6 +46,22 @@ class LocalRun {
   }
   [[nodiscard]] c10::ArrayRef<c10::IValue> results(const Stack& stack) const {
     return torch::jit::last(stack, op_.schema().returns().size());
+  }
+
+  /// Nothing tells when the op is done with a managed tensor, so it gets a copy that cannot move.
+  void copy_arguments(Stack& stack) const {
+    const auto unmanaged = [](const at::Tensor& tensor) {
+      return tensor.key_set().has(kKey) ? tensor.clone() : tensor;
+    };
+    for (c10::IValue& value : std::span(stack).last(info_.writes.size())) {
+      if (value.isTensor()) {
+        value = unmanaged(value.toTensor());
+      } else if (value.isTensorList()) {
+        std::vector<at::Tensor> tensors = value.toTensorVector();
+        std::ranges::transform(tensors, tensors.begin(), unmanaged);
+        value = tensors;
+      }
+    }
   }
 
   void run_whole(Stack& stack) const {

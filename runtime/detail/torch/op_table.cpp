@@ -72,6 +72,8 @@ OpInfo classify(const c10::OperatorHandle& op, std::string_view space, std::stri
     info.writes.push_back(declared || !trusted || among(kHiddenWrites, argument.name()) ? 1 : 0);
   }
   info.collective = space == "c10d";
+  info.reads_later =
+      space.starts_with("_c10d_functional") && !schema.is_mutable() && name != "wait_tensor";
   if (space != "aten") return info;
 
   const auto& returns = schema.returns();

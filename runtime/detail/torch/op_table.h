@@ -32,6 +32,9 @@ struct OpInfo {
   bool splits = false;
   /// It returns a Work and goes on in the background.
   bool collective = false;
+  /// It is a functional collective, which reads its arguments in the background and returns no
+  /// Work.
+  bool reads_later = false;
   /// For each argument, whether the op may write it.
   std::vector<std::uint8_t> writes;
 };

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <tuple>
 
+#include <absl/strings/ascii.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <cuda_runtime_api.h>
@@ -15,6 +16,7 @@
 #include <twinmem/stateful_tensor/detail/base/log.h>
 #include <twinmem/stateful_tensor/detail/cuda/cuda_pages.h>
 #include <twinmem/stateful_tensor/detail/cuda/slack.h>
+#include <twinmem/stateful_tensor/detail/host/numa.h>
 #include <twinmem/stateful_tensor/detail/torch/cuda_allocator.h>
 #include <twinmem/stateful_tensor/detail/torch/cuda_cache.h>
 #include <twinmem/stateful_tensor/size.h>
@@ -75,6 +77,11 @@ class CudaBackend final : public Backend {
     check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
     total_bytes_ = static_cast<std::int64_t>(total);
     registers_ = can_register(index);
+    std::array<char, 32> bus_id{};
+    check(cudaDeviceGetPCIBusId(bus_id.data(), static_cast<int>(bus_id.size()), index),
+          "cudaDeviceGetPCIBusId");
+    bus_id_ = absl::AsciiStrToLower(bus_id.data());
+    set_near_cores(cores_of_node(node_of_device(bus_id_)));
     if (!is_turned_off("virtual_memory") && can_map_cuda_pages(index_, total)) {
       prefer_expandable_segments();
     } else {
@@ -91,6 +98,7 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::string name() const override { return text("cuda:", int{index_}); }
   [[nodiscard]] c10::Device torch_device() const override { return {c10::kCUDA, index_}; }
+  [[nodiscard]] std::string bus_id() const override { return bus_id_; }
   [[nodiscard]] std::int64_t total_bytes() const override { return total_bytes_; }
 
   [[nodiscard]] std::int64_t cap_bytes() const override {
@@ -116,12 +124,17 @@ class CudaBackend final : public Backend {
       std::size_t free = 0;
       std::size_t total = 0;
       check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-      return static_cast<std::int64_t>(free) +
+      return std::max<std::int64_t>(static_cast<std::int64_t>(free) - outside_bytes_, 0) +
              caching::getDeviceStats(index_).reserved_bytes[0].current;
     });
     const std::int64_t usable = slack_.usable_bytes();
     room_.set_limits(total_bytes_, usable, usable - slack_.bytes() / 2);
     return cap - usable + slack_.bytes();
+  }
+
+  void leave_room_outside(std::int64_t more_bytes) override {
+    outside_bytes_ = std::max(outside_bytes_, more_bytes);
+    slack_.distrust_reach();
   }
 
   [[nodiscard]] std::int64_t allocated_bytes() const override {
@@ -288,7 +301,9 @@ class CudaBackend final : public Backend {
   std::int64_t total_bytes_ = 0;
   std::array<cudaStream_t, kStreamCount> streams_{};
   Event handover_ = nullptr;
+  std::string bus_id_;
   std::int64_t asked_cap_bytes_ = 0;
+  std::int64_t outside_bytes_ = 0;
   Slack slack_;
   bool registers_ = true;
   bool pinning_failed_ = false;

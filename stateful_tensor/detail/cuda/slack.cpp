@@ -59,7 +59,9 @@ void Slack::update(std::int64_t cap_bytes, std::int64_t strain, bool steady,
     log(LogLevel::Info, "the free memory was fragmented; the slack is now ", fraction_,
         " of the cap");
   }
-  if (new_cap || strain > 0) usable_bytes_ = std::min(cap_bytes, reachable_bytes());
+  if (std::exchange(reach_is_stale_, false) || new_cap || strain > 0) {
+    usable_bytes_ = std::min(cap_bytes, reachable_bytes());
+  }
 }
 
 std::int64_t Slack::bytes() const {

@@ -22,6 +22,9 @@ class Slack {
   void update(std::int64_t cap_bytes, std::int64_t strain, bool steady,
               absl::FunctionRef<std::int64_t()> reachable_bytes);
 
+  /// The next `update` asks the driver.
+  void distrust_reach() { reach_is_stale_ = true; }
+
   /// The cap, or less if the CUDA context and other processes leave less.
   [[nodiscard]] std::int64_t usable_bytes() const { return usable_bytes_; }
   /// The part of `usable_bytes` that is left for fragmentation.
@@ -35,6 +38,7 @@ class Slack {
   std::int64_t calm_ = 0;
   std::int64_t patience_ = 0;
   bool has_shrunk_ = false;
+  bool reach_is_stale_ = false;
 };
 
 }  // namespace twinmem::detail

@@ -1,3 +1,4 @@
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -57,12 +58,20 @@ std::int64_t physical_host_bytes() {
   return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
 }
 
-std::int64_t available_host_bytes(const fs::path& root) {
+std::map<std::uint64_t, std::int64_t> available_by_limit(const fs::path& root) {
   const auto kib = read_number(root / "proc/meminfo", "MemAvailable:");
-  std::int64_t least = kib ? *kib * 1024 : physical_host_bytes();
+  std::map<std::uint64_t, std::int64_t> limits{{0, kib ? *kib * 1024 : physical_host_bytes()}};
   for (const fs::path& folder : cgroup_folders("memory", root)) {
-    least = std::min(least, left_in_cgroup(folder).value_or(least));
+    struct stat status{};
+    const auto left = left_in_cgroup(folder);
+    if (left && stat(folder.c_str(), &status) == 0) limits[status.st_ino] = *left;
   }
+  return limits;
+}
+
+std::int64_t available_host_bytes(const fs::path& root) {
+  std::int64_t least = INT64_MAX;
+  for (const auto& [limit, left] : available_by_limit(root)) least = std::min(least, left);
   return std::max<std::int64_t>(least, 0);
 }
 

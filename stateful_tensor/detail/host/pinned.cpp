@@ -8,6 +8,7 @@
 
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/base/rounding.h>
+#include <twinmem/stateful_tensor/detail/host/numa.h>
 #include <twinmem/stateful_tensor/detail/host/pinned.h>
 #include <twinmem/stateful_tensor/size.h>
 
@@ -59,6 +60,7 @@ HostMapping map_host(Backend& backend, std::int64_t bytes) {
     const std::string cause = std::generic_category().message(errno);
     fail<HostMemoryError>("cannot map ", format_bytes(bytes), " of host memory: ", cause);
   }
+  prefer_node(data, bytes, node_of_device(backend.bus_id()));
   touch(data, bytes);
   return {.data = data, .bytes = bytes, .pinned = backend.pin(data, bytes)};
 }

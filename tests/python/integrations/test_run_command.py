@@ -124,7 +124,7 @@ def test_a_refusal_is_one_line_and_later_trainers_are_plain(tmp_path, monkeypatc
         trainers.trainer_of(transformers.Trainer, {str(tmp_path)!r})
     """
     with monkeypatch.context() as patch:
-        patch.setattr(TrainingArguments, "world_size", 2)
+        patch.setattr(TrainingArguments, "n_gpu", 2)
         assert main(["run", script_in(tmp_path, text)]) == 1
     assert capsys.readouterr().err.startswith("twinmem run: a managed Trainer runs on one GPU")
     assert type(trainer_of(Trainer, tmp_path, small_llama())) is Trainer

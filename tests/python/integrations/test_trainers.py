@@ -115,7 +115,7 @@ def test_what_is_no_trainer_or_is_placed_otherwise_is_refused(device, tmp_path, 
     model.hf_device_map = {"model": 0, "lm_head": "cpu"}
     with pytest.raises(twinmem.InvalidArgumentError, match=r'over 0 and cpu.*device_map="cpu"'):
         trainer_of(managed, tmp_path, model)
-    monkeypatch.setattr(TrainingArguments, "world_size", 2)
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
     with pytest.raises(twinmem.InvalidArgumentError, match="runs on one GPU"):
         trainer_of(managed, tmp_path)
 

@@ -127,10 +127,11 @@ def test_a_tight_container_is_noticed(monkeypatch, usable, status):
 
 @pytest.mark.parametrize(
     ("threads", "cores", "fix"),
-    [(8, 16, None), (1, 16, "torchrun"), (8, 2, "OMP_NUM_THREADS=2"), (1, 1, None)],
+    [(14, 16, None), (1, 16, "LOCAL_WORLD_SIZE"), (1, 2, None), (1, 1, None)],
 )
 def test_threads_are_compared_with_usable_cores(monkeypatch, quick, threads, cores, fix):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(_core, "cpu_thread_count", lambda: threads)
     monkeypatch.setattr(_core, "describe_machine", lambda: {"usable_cores": cores})
     found = _doctor._check_cpu().fix
     assert found is None if fix is None else fix in found

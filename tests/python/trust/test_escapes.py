@@ -11,8 +11,7 @@ from torch.testing._internal.logging_tensor import LoggingTensor
 from torch.testing._internal.two_tensor import TwoTensor
 
 import twinmem
-from ranks import on_ranks
-from support import DEVICE, TORCH_DEVICE, WIDTH, mlp, mlp_loss
+from support import TORCH_DEVICE, WIDTH, mlp, mlp_loss
 from twins import adamw, assert_like_plain, deferred_adamw, sgd, steps
 
 
@@ -88,25 +87,6 @@ def test_a_subclass_that_is_assigned_later(device):
     assert message.startswith(
         "The weight class LoggingTensor (spare) keeps 16.00 KiB on the device"
     )
-
-
-def shards_after_manage(group):
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import fully_shard
-
-    model = mlp(2)
-    with twinmem.manage(model, device=DEVICE):
-        for module in (*model, model):
-            fully_shard(module, mesh=DeviceMesh.from_group(group, TORCH_DEVICE.type))
-        (message,) = warnings_of(lambda: [mlp_loss(model).backward() for _ in range(3)])
-    with pytest.raises(twinmem.InvalidArgumentError, match="class DTensor"):
-        twinmem.manage(model, device=DEVICE)
-    assert "DTensor" in message
-    assert "33.50 KiB on the device. fully_shard has replaced" in message
-
-
-def test_fully_shard_after_manage():
-    on_ranks(1, shards_after_manage)
 
 
 @pytest.mark.parametrize("kept", [False, True])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from twinmem import _core
 from twinmem._checkpoint.parts import MODEL, Part, match, model_parts, some_of
 from twinmem._errors import InvalidArgumentError
 from twinmem._leaves import module_leaves
+from twinmem._torch import dtensors
 from twinmem._traces import PathLike
 
 Initialiser = Callable[[nn.Module], object]
@@ -24,7 +26,14 @@ _UNSET = 0x5B
 class Filler:
     """Checks what it can before the model is taken. `fill` does the rest."""
 
-    def __init__(self, model: nn.Module, weights: PathLike | None, init: Initialiser | bool):
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: PathLike | None,
+        init: Initialiser | bool,
+        sharded: bool = False,
+    ):
+        """`sharded` says that twinmem is going to shard the weights."""
         if not isinstance(init, bool) and not callable(init):
             raise InvalidArgumentError(f"init must be True or a function, not {init!r}")
         self._model = model
@@ -42,7 +51,11 @@ class Filler:
                     "values. Pass weights= with safetensors files, or init=True"
                 )
             return
-        parts = model_parts(model)
+        shared_out = {tensor for _, tensor in own if sharded}
+        parts = [
+            dataclasses.replace(part, sharded=True) if part.owner in shared_out else part
+            for part in model_parts(model)
+        ]
         found, missing = match(model, parts, self._reader, weights, new_allowed=bool(init))
         lacking = [p.names[0] for p in missing if not (init and found and p.owner.is_meta)]
         if lacking:
@@ -56,19 +69,30 @@ class Filler:
                 "are meant to be new, build the model on the meta device and add init=True"
             )
         self._found = found
-        self._reader.check([part.piece() for part in found], convert=True)
+        self._reader.check([_whole_piece(part) for part in found], convert=True)
         self._reader.check_index()
         for tensor in {part.owner for part in parts} - {part.owner for part in missing}:
             self._unset.pop(tensor, None)
             self._kept.discard(tensor)
 
     def fill(self) -> None:
-        if self._unset:
-            self._initialise()
-        if self._reader is not None:
-            self._reader.read_or_refer([part.piece() for part in self._found])
+        self.initialise()
+        self.read()
 
-    def _initialise(self) -> None:
+    def read(self, share_begin: Callable[[torch.Tensor], int] | None = None) -> None:
+        """With `share_begin`, the weights that twinmem shards must show their shares."""
+        if self._reader is None:
+            return
+        self._reader.read_or_refer([part.piece() for part in self._found if not part.sharded])
+        for part in (part for part in self._found if part.sharded):
+            if share_begin is not None:
+                self._reader.read([part.piece().as_range(part.shape, share_begin(part.owner))])
+            else:
+                _read_block(self._reader, part)
+
+    def initialise(self) -> None:
+        if not self._unset:
+            return
         for tensor in self._unset:
             _mark_unset(tensor)
         with torch.no_grad():
@@ -101,6 +125,29 @@ class Filler:
             module, "reset_parameters", getattr(module, "_reset_parameters", None)
         ):
             reset()
+
+
+def _whole_piece(part: Part) -> _core.Piece:
+    if not part.sharded:
+        return part.piece()
+    like = torch.empty(part.shape, dtype=part.owner.dtype, device="meta")
+    return _core.Piece(MODEL, list(part.names), like)
+
+
+def _read_block(reader: _core.CheckpointReader, part: Part) -> None:
+    """Reads the rows that a DTensor's local tensor lies in, and no others."""
+    local, offsets = part.owner, dtensors.offsets_of(part.whole)
+    if local.numel() == 0:
+        return
+    begin = offsets[0] * math.prod(part.shape[1:]) if offsets else 0
+    rows = local
+    if local.shape[1:] != part.shape[1:]:
+        rows = torch.empty(local.shape[0], *part.shape[1:], dtype=local.dtype, device="cpu")
+    reader.read([_core.Piece(MODEL, list(part.names), rows).as_range(part.shape, begin)])
+    if rows is not local:
+        for dim in range(1, local.dim()):
+            rows = rows.narrow(dim, offsets[dim], local.shape[dim])
+        _core.copy_in(local, rows.contiguous())
 
 
 def open_reader(path: PathLike) -> _core.CheckpointReader:

@@ -14,10 +14,11 @@ from twinmem._checkpoint.plain_data import Shelf, encode
 from twinmem._checkpoint.saved_optimizer import add_optimizer
 from twinmem._checkpoint.signals import in_signal_handler
 from twinmem._core import Draft
-from twinmem._errors import StateError
+from twinmem._errors import InvalidArgumentError, StateError
 from twinmem._members import Members
 from twinmem._optim.late_weights import keeping_masters
 from twinmem._optim.managed import ManagedOptimizers
+from twinmem._torch import dtensors
 from twinmem._traces import PathLike
 
 _MOST_WAIT_SECONDS = 60
@@ -81,6 +82,10 @@ class CheckpointMethods:
         return load.extra
 
     def _checkpoint_parts(self) -> list[Part]:
+        if any(map(dtensors.is_dtensor, self._members.parameters())):
+            raise InvalidArgumentError(
+                "the model has DTensors, so save and load it with torch.distributed.checkpoint"
+            )
         return model_parts(self._members.model)
 
     def _describe(self, draft: Draft, extra: Any) -> None:

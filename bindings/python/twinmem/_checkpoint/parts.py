@@ -14,7 +14,7 @@ from twinmem._checkpoint.stored_layout import StoredLayout
 from twinmem._errors import InvalidArgumentError
 from twinmem._leaves import is_wrapper, named_leaves
 from twinmem._members import Members
-from twinmem._torch import internals
+from twinmem._torch import dtensors, internals
 
 MODEL = "model"
 
@@ -26,7 +26,7 @@ class Part:
     names: tuple[str, ...]
     owner: torch.Tensor
     shape: tuple[int, ...]
-    #: Whether `owner` holds only this rank's share. The core knows which elements those are.
+    #: Whether `owner` holds only this rank's share. The core or the DTensor `whole` knows which.
     sharded: bool = False
     #: A view on the meta device, whose strides and offset cut the owner.
     window: torch.Tensor | None = None
@@ -60,7 +60,9 @@ def _parts(named: Iterable[tuple[str, torch.Tensor, nn.Module | None]]) -> list[
         for leaf_name, leaf in named_leaves(name, tensor, module):
             whole = None if leaf is tensor else tensor
             if whole is None or not _bitsandbytes.is_second_name(leaf_name):
-                part = found.get(id(leaf)) or Part((), leaf, tuple(leaf.shape), whole=whole)
+                sharded = dtensors.is_dtensor(tensor) and leaf is dtensors.local_of(tensor)
+                shape = tuple((tensor if sharded else leaf).shape)
+                part = found.get(id(leaf)) or Part((), leaf, shape, sharded, whole=whole)
                 found[id(leaf)] = dataclasses.replace(part, names=(*part.names, leaf_name))
     return list(found.values())
 

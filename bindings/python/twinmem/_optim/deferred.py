@@ -19,9 +19,10 @@ from twinmem import _core
 from twinmem._errors import InvalidArgumentError
 from twinmem._leaves import check_plain
 from twinmem._optim.late_weights import just_loaded
+from twinmem._optim.local_shards import LocalUpdates
 from twinmem._optim.state import StateView, plain
 from twinmem._runtime.registry import runtime_of
-from twinmem._torch import internals
+from twinmem._torch import dtensors, internals
 
 Group = dict[str, Any]
 _State = defaultdict[torch.Tensor, Any]
@@ -74,6 +75,24 @@ def restorable(group: Group) -> Group:
     return {key: value for key, value in group.items() if key not in ("params", "fp32_state")}
 
 
+def _widened(weight: torch.Tensor, extra: torch.Tensor | None) -> torch.Tensor:
+    """`weight` in fp32, with the precision that its master or its remainder adds."""
+    wide = weight.detach().to(torch.float32, copy=True)
+    if extra is None:
+        return wide
+    if extra.is_floating_point():
+        extra = extra.clone()
+        return torch.where(extra.half() == wide, extra, wide)
+    if weight.dtype == torch.float16:
+        # The remainder counts 256ths of the weight's last place.
+        power = (wide.view(torch.int32) & 0x7F800000).view(torch.float32)
+        return wide + extra * power.clamp(2**-14, 2**15) * 2**-18
+    low_bits = extra.int() * (256 if extra.dtype == torch.int8 else 1)
+    joined = (wide.view(torch.int32) + low_bits).view(torch.float32)
+    # As in the update: an unseen write can leave a negative remainder beside a zero.
+    return torch.where(joined.signbit() == wide.signbit(), joined, wide)
+
+
 class DeferredOptimizer(internals.ScaleAwareOptimizer):
     """All of an optimizer but its rule, which a subclass gives in `_rule`."""
 
@@ -95,7 +114,8 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
     def _start(self) -> None:
         self._core = _core.DeferredUpdates(*self._step_options)
         self._attached: list[DeferredStep] = []
-        self._state = StateView(self._core, self._weights)
+        self._updates = LocalUpdates(self._core, self._step_options.accumulate_in_fp32)
+        self._state = StateView(self._core, self._updates, self._weights)
         self._take_in(self.param_groups)
         self._find_runtime()
 
@@ -105,10 +125,14 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
     def _take_in(self, groups: list[Group]) -> None:
         with_rules = self._with_rules(groups)
         for weight in (w for group in groups for w in group["params"] if w.requires_grad):
+            if dtensors.is_dtensor(weight):
+                dtensors.see_ops_inside(weight)
             check_plain(
-                "a weight", weight, "which twinmem's optimizers cannot update. Use PyTorch's"
+                "a weight",
+                dtensors.local_of(weight),
+                "which twinmem's optimizers cannot update. Use PyTorch's",
             )
-        self._core.add(with_rules)
+        self._updates.add(with_rules)
         for _, rule in with_rules:
             for dtype in _WEIGHT_TYPES:
                 self._state.learn(itertools.chain(*rule.forms(dtype)))
@@ -116,7 +140,7 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
     def _weights(self) -> list[torch.Tensor]:
         """All weights. The core learns of any that were put straight into `param_groups`."""
         weights = [weight for group in self.param_groups for weight in group["params"]]
-        if not all(map(self._core.has, weights)):
+        if not all(map(self._updates.has, weights)):
             self._take_in(self.param_groups)
         return weights
 
@@ -151,7 +175,7 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
             for attached in self._attached:
                 stack.enter_context(attached.stepping())
             with self._state.stepping():
-                self._core.step(self._with_rules(self.param_groups), self._scale_of_gradients())
+                self._updates.step(self._with_rules(self.param_groups), self._scale_of_gradients())
         just_loaded.leave(self._core)
         return loss
 
@@ -184,22 +208,10 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
 
     def master_weight(self, weight: torch.Tensor) -> torch.Tensor:
         """A copy of `weight` with all the fp32 precision that the optimizer keeps for it."""
-        parts = dict(self._core.state(weight)[1])
-        extra = parts.get("master", parts.get("remainder"))
-        wide = weight.detach().to(torch.float32, copy=True)
-        if extra is None:
-            return wide
-        if extra.is_floating_point():
-            extra = extra.clone()
-            return torch.where(extra.half() == wide, extra, wide)
-        if weight.dtype == torch.float16:
-            # The remainder counts 256ths of the weight's last place.
-            power = (wide.view(torch.int32) & 0x7F800000).view(torch.float32)
-            return wide + extra * power.clamp(2**-14, 2**15) * 2**-18
-        low_bits = extra.int() * (256 if extra.dtype == torch.int8 else 1)
-        joined = (wide.view(torch.int32) + low_bits).view(torch.float32)
-        # As in the update: an unseen write can leave a negative remainder beside a zero.
-        return torch.where(joined.signbit() == wide.signbit(), joined, wide)
+        parts = dict(self._updates.local_state(weight)[1])
+        wide = _widened(dtensors.local_of(weight), parts.get("master", parts.get("remainder")))
+        sharded = dtensors.is_dtensor(weight)
+        return dtensors.cut_like(weight, wide, tuple(weight.shape)) if sharded else wide
 
     @property
     def state(self) -> _State:
@@ -279,7 +291,7 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
                 raise InvalidArgumentError(
                     f"the state dict has no {part.key} of the shape {shape} for parameter {key}"
                 )
-        self._core.check_state(weight, [pair for pair in own if torch.is_tensor(pair[1])])
+        self._updates.check_state(weight, [pair for pair in own if torch.is_tensor(pair[1])])
         return {
             name: value.to(weight.device, copy=True)
             if torch.is_tensor(value) and not self._state.is_core_key(name)

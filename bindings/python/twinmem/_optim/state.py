@@ -16,6 +16,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 
 from twinmem import _core
+from twinmem._optim.local_shards import LocalUpdates
+from twinmem._torch.dtensors import is_dtensor, local_of
+from twinmem._torch.internals import version_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -90,18 +93,27 @@ def plain(value: Any) -> Any:
     return value.copy() if isinstance(value, _Entry) else value
 
 
+def _versions(tensor: torch.Tensor) -> tuple[int, int]:
+    return (0, 0) if tensor.is_inference() else (version_of(tensor), version_of(local_of(tensor)))
+
+
 class StateView:
     """The core keeps "step" and the parts of the rule. Any other key is the user's."""
 
     def __init__(
-        self, core: _core.DeferredUpdates, weights: Callable[[], list[torch.Tensor]]
+        self,
+        core: _core.DeferredUpdates,
+        updates: LocalUpdates,
+        weights: Callable[[], list[torch.Tensor]],
     ) -> None:
-        self._core = core
+        self._core, self._updates = core, updates
         #: Any thread may read the state while another steps.
         self.lock = threading.RLock()
         self._weights = weakref.WeakMethod(weights)
         self._parts: dict[str, _core.StatePart] = {}
         self._shown: dict[torch.Tensor, dict[str, torch.Tensor]] | None = None
+        #: For each weight, the versions of its remainder when that was last known to be the core's.
+        self._versions: dict[torch.Tensor, tuple[int, int]] = {}
         self._assigned: Any = None
         self._make_dicts()
 
@@ -123,9 +135,20 @@ class StateView:
     @_locked
     def get(self) -> Any:
         if self._shown:
+            self._accept_loaded()
             self._core.reconcile()
         self.show()
         return self._dicts if self._assigned is None else self._assigned
+
+    def _accept_loaded(self) -> None:
+        """A remainder that was written in place belongs to the weight as that is now.
+
+        `torch.distributed.checkpoint` loads so, and writes weights and state in any order.
+        """
+        for weight, own in (self._shown or {}).items():
+            if "remainder" in own and _versions(own["remainder"]) != self._versions[weight]:
+                self._versions[weight] = _versions(own["remainder"])
+                self._updates.accept_weight(weight)
 
     @_locked
     def assign(self, states: Mapping[Any, Any]) -> None:
@@ -155,11 +178,14 @@ class StateView:
     def show(self) -> None:
         if self._shown is not None:
             return
-        found = {weight: self._core.state(weight) for weight in self._all_weights()}
-        self._shown = {}
+        blocks = {key: part.elements_per_item for key, part in self._parts.items()}
+        found = {weight: self._updates.state(weight, blocks) for weight in self._all_weights()}
+        self._shown, self._versions = {}, {}
         for weight, (step, parts) in found.items():
             if parts:
-                self._shown[weight] = dict(parts)
+                own = self._shown[weight] = dict(parts)
+                if "remainder" in own:
+                    self._versions[weight] = _versions(own["remainder"])
                 count = torch.tensor(float(step), dtype=torch.float32, device="cpu")
                 self._dicts[weight].update([("step", count), *parts])
 
@@ -194,6 +220,7 @@ class StateView:
         self._load(states, shown_again=False)
 
     def _load(self, states: Mapping[Any, Any], shown_again: bool) -> None:
+        self._accept_loaded()
         states = {key: plain(value) for key, value in states.items()}
         shown = self._shown or {}
         owners = {id(tensor): weight for weight, own in shown.items() for tensor in own.values()}
@@ -202,7 +229,10 @@ class StateView:
             state, old = states.get(weight, {}), shown.get(weight, {})
             given = {key: state[key] for key in self._parts if state.get(key) is not None}
             kept = {key for key in old if given.get(key) is old[key]}
-            unfit = {k for k in old if list(old[k].shape) != self._parts[k].shape(weight.shape)}
+            resizable = () if is_dtensor(weight) else old
+            unfit = {
+                k for k in resizable if list(old[k].shape) != self._parts[k].shape(weight.shape)
+            }
             # State from before a weight was resized is an error only once it is needed.
             if shown_again and (unfit or not old) and kept == old.keys() == given.keys():
                 continue
@@ -216,7 +246,7 @@ class StateView:
                     given[key] = tensor.to("cpu", copy=True)
             loads.append((weight, int(state.get("step", 0)), list(given.items())))
         for load in loads:
-            self._core.load_state(*load, not shown_again)
+            self._updates.load_state(*load, not shown_again)
         self.set_user_state(states)
 
     @_locked

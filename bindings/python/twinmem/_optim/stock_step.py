@@ -16,6 +16,7 @@ from twinmem._leaves import follow_leaves, is_wrapper, leaves, named_leaves, wit
 from twinmem._optim.retry import Attempt, Before
 from twinmem._tensors import tensors_in
 from twinmem._torch import internals
+from twinmem._torch.dtensors import is_dtensor, is_partial, local_of
 from twinmem._torch.patches import patch_method
 
 Group = dict[str, Any]
@@ -144,8 +145,9 @@ class ManagedStep:
         weights, state_bytes = [], 0
         for group in self.optimizer.param_groups:
             at_once = 2 + (self._copies(group) if group.get("fused") else 0)
-            for weight in (weight for weight in group["params"] if weight.requires_grad):
-                sizes += [weight.nbytes] * ((weight.grad is None) + self._copies(group))
+            for whole in (weight for weight in group["params"] if weight.requires_grad):
+                weight = local_of(whole)
+                sizes += [weight.nbytes] * ((whole.grad is None) + self._copies(group))
                 weights.append(weight)
                 state_bytes += weight.nbytes * self._copies(group)
                 if weight.nbytes * at_once > op_bytes:
@@ -204,7 +206,9 @@ class ManagedStep:
         batch: list[torch.Tensor] = []
         room = most = self._core.batch_bytes
         for weight in (w for w in group["params"] if w.grad is not None and w not in done):
-            needed = weight.nbytes * (2 + self._copies(group))
+            needed = local_of(weight).nbytes * (2 + self._copies(group))
+            if self._may_communicate(weight):
+                needed = most + 1
             if batch and needed > room:
                 yield batch
                 batch, room = [], most
@@ -213,12 +217,21 @@ class ManagedStep:
         if batch:
             yield batch
 
+    def _may_communicate(self, weight: torch.Tensor) -> bool:
+        """Such a weight is stepped alone, so that no limit changes the order of collectives."""
+        by_rows = type(self.optimizer).__name__ in ("Adafactor", "Muon")
+        return is_dtensor(weight) and (by_rows or is_partial(weight.grad))
+
     def _late_kinds(self, group: Group) -> set[tuple[torch.device, torch.dtype]]:
         """SGD with `foreach` rounds otherwise if any weight of a kind has no momentum yet."""
         if not isinstance(self.optimizer, torch.optim.SGD) or not group["momentum"]:
             return set()
         kinds: dict[bool, set[tuple[torch.device, torch.dtype]]] = {False: set(), True: set()}
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
+        for weight in (
+            weight
+            for weight in group["params"]
+            if weight.grad is not None and not is_dtensor(weight)
+        ):
             is_new = self.optimizer.state.get(weight, {}).get("momentum_buffer") is None
             kinds[is_new].add((weight.device, weight.dtype))
         return set() if group.get("fused") else kinds[False] & kinds[True]
@@ -233,7 +246,9 @@ class ManagedStep:
         copies = 2 + self._copies(group) + _MOST_TEMPORARIES
         # A small tensor brings its whole pack along, which is about as large as a batch at most.
         packs = (2 + self._copies(group)) * self._core.batch_bytes
-        return not self._core.has_room(copies * sum(weight.nbytes for weight in batch) + packs)
+        return not self._core.has_room(
+            copies * sum(local_of(weight).nbytes for weight in batch) + packs
+        )
 
     def _step_batch(self, group: Group, batch: list[torch.Tensor], attempt: Attempt) -> None:
         before = Before(self.optimizer, batch, copy=self._may_run_out(group, batch))
@@ -242,7 +257,7 @@ class ManagedStep:
             for weight in batch
             for tensor in (
                 *leaves(weight),
-                weight.grad,
+                local_of(weight.grad),
                 *(value for _, value in self._state(weight)),
             )
             if tensor is not None

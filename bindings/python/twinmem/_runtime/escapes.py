@@ -95,12 +95,7 @@ class Escapes:
             for leaf in filter(internals.dispatches, leaves(weight)):
                 by_kind.setdefault(type(leaf).__name__, {})[name] = leaf
         for kind, weights in by_kind.items():
-            way_out = (
-                "fully_shard has replaced the weights that twinmem managed. Shard with "
-                "manage(..., process_group=...) instead"
-                if kind == "DTensor"
-                else "It has no __tensor_flatten__, so twinmem cannot move it. Leave it room"
-            )
+            way_out = "It has no __tensor_flatten__, so twinmem cannot move it. Leave it room"
             if size := self._bytes(weights.values()):
                 self._warn(f"The weight class {kind}", size, way_out, f" ({some_of(weights)})")
 

@@ -28,7 +28,9 @@ from twinmem._runtime.guards import Guards
 from twinmem._runtime.registry import open_runtimes
 from twinmem._runtime.tracing import TraceMethods
 from twinmem._runtime.units import Hook, hook_units, structure_of
+from twinmem._sharding.torch_shards import TorchShards, padded_shards
 from twinmem._tensors import tensors_to_use
+from twinmem._torch import fsdp
 from twinmem._torch.patches import Undoable
 from twinmem._traces import PathLike
 
@@ -44,6 +46,10 @@ class Runtime(TraceMethods, CheckpointMethods):
         self._members = members = Members(model, modules or {})
         follow_leaves([*members.parameters(), *members.buffers()])
         self._units = hook_units(core, members.roots(), self)
+        self._shards: list[TorchShards] = []
+        self._follow_shards()
+        #: What `close` must undo besides.
+        self._until_closed = contextlib.ExitStack()
         self._structure = self._present_structure()
         self._optimizers = ManagedOptimizers(core, self.end_iteration)
         self._compiling = False
@@ -58,8 +64,22 @@ class Runtime(TraceMethods, CheckpointMethods):
 
     def _hook_root(self, root: nn.Module) -> None:
         if not isinstance(root, torch.jit.ScriptModule):
-            hook = Hook(lambda _inputs: self._escapes.before_forward())
+            hook = Hook(lambda _inputs: self._before_forward())
             self._hooks.append(root.register_forward_pre_hook(hook, prepend=True))
+
+    def _before_forward(self) -> None:
+        if self._sharded_roots != self._count_sharded_roots():
+            self._follow_structure()
+        self._escapes.before_forward()
+
+    def _count_sharded_roots(self) -> int:
+        return sum(fsdp.is_fully_sharded(root) for _, root in self._members.roots())
+
+    def _follow_shards(self) -> None:
+        while self._shards:
+            self._shards.pop().remove()
+        self._shards = [TorchShards(self._core, root, name) for name, root in self._members.roots()]
+        self._sharded_roots = self._count_sharded_roots()
 
     def manage_module(
         self,
@@ -88,8 +108,10 @@ class Runtime(TraceMethods, CheckpointMethods):
             check_movable(named)
         with self._core.guard_joining(False):
             _bitsandbytes.quantise(module, self.device)
+            padded = padded_shards(module, name)
             filler = Filler(module, weights, init)
             own, buffers = module_leaves(module, name)
+            own += padded
             fresh = [leaf for _, leaf in own + buffers if not self._core.holds(leaf)]
             tensors = [*module.parameters(), *module.buffers()]
             try:
@@ -174,9 +196,15 @@ class Runtime(TraceMethods, CheckpointMethods):
         structure = self._present_structure()
         if structure == self._structure or self.closed:
             return
+        padded = [
+            pair for name, root in self._members.roots() for pair in padded_shards(root, name)
+        ]
         named = self._members.leaves()[0]
+        if padded:
+            self._core.take_more(named + padded, [])
         self._core.take_weights([leaf for _, leaf in named], [name for name, _ in named])
         self._hook_anew()
+        self._follow_shards()
         self._structure = structure
         self._guards.follow(self._members)
 
@@ -213,6 +241,8 @@ class Runtime(TraceMethods, CheckpointMethods):
 
         Tensors return to the device they came from, or to the CPU if they do not fit there.
         """
+        for shards in self._shards:
+            shards.settle()
         self._optimizers.flush()
         weights, buffers = ([leaf for _, leaf in named] for named in self._members.leaves())
         held = list(filter(self._core.holds, weights))
@@ -229,6 +259,9 @@ class Runtime(TraceMethods, CheckpointMethods):
         follow_leaves(whole)
         open_runtimes.discard(self)
         self._guards.remove()
+        self._until_closed.close()
+        while self._shards:
+            self._shards.pop().remove()
         while self._hooks:
             self._hooks.pop().remove()
         while self._units:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import nn
 from twinmem import _core
 from twinmem._leaves import Named, is_wrapper, named_leaves
 from twinmem._tensors import tensors_in
+from twinmem._torch import fsdp
 from twinmem._torch.internals import parameter_table
 from twinmem._torch.patches import Undoable, patch_method
 
@@ -79,7 +80,9 @@ class Unit:
         whole: bool,
         runtime: object,
         is_root: bool,
+        left_out: Collection[tuple[nn.Module, str]],
     ) -> None:
+        """`left_out` has the modules and keys of weights that FSDP2 gathers."""
         self._core, self._name = core, name
         # The model's hooks keep the runtime alive, whether or not the user keeps it.
         self._runtime = runtime
@@ -89,6 +92,7 @@ class Unit:
             (parameter_table(owner).get, key, f"{prefix}.{key}" if prefix else key, owner)
             for prefix, owner in owners
             for key in _keys(owner)
+            if (owner, key) not in left_out
         ]
         self._pin_backward = type(module) is not nn.Embedding
         self._calls = _Calls()
@@ -124,13 +128,15 @@ class Unit:
 
     def remove(self) -> None:
         self.forget_calls()
+        # A forward that has begun still calls the hooks that it found.
+        self._slots.clear()
         for handle in self._handles:
             handle.remove()
 
 
-def structure_of(model: nn.Module) -> list[tuple[nn.Module, tuple[str, ...]]]:
-    """What the units depend on."""
-    return [(module, _keys(module)) for module in model.modules()]
+def structure_of(model: nn.Module) -> list[tuple[nn.Module, type, tuple[str, ...]]]:
+    """What the units depend on. `fully_shard` changes the class of a module."""
+    return [(module, type(module), _keys(module)) for module in model.modules()]
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -160,6 +166,7 @@ def hook_units(
     """
     units: list[Unit] = []
     seen: set[nn.Module] = set()
+    left_out = {slot for _, root in roots for slot in fsdp.sharded_weights(root)}
 
     def visit(name: str, module: nn.Module, repeated: bool) -> None:
         if module in seen or isinstance(module, torch.jit.ScriptModule):
@@ -170,7 +177,7 @@ def hook_units(
         )
         is_root = any(module is root for _, root in roots)
         if is_root or next(module.parameters(recurse=whole), None) is not None:
-            units.append(Unit(core, name, module, whole, runtime, is_root))
+            units.append(Unit(core, name, module, whole, runtime, is_root, left_out))
             is_leaf = whole or next(module.children(), None) is None
             if compiling and is_leaf and _is_stock(module) and "forward" not in vars(module):
                 units[-1].show_to_compiler(module)

@@ -14,13 +14,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from twinmem import _core
+from twinmem._checkpoint.filling import Filler, Initialiser
 from twinmem._checkpoint.parts import Part
 from twinmem._checkpoint.signals import in_signal_handler
 from twinmem._core import RankStats
 from twinmem._errors import InvalidArgumentError, StateError
+from twinmem._optim.late_weights import keeping_masters
 from twinmem._optim.managed import check_optimizer, unwrapped
 from twinmem._runtime.runtime import Runtime
 from twinmem._runtime.units import Hook
+from twinmem._sharding.node import DeviceLike, device_of_rank, from_all
 from twinmem._sharding.options import Sharding
 from twinmem._sharding.step import ShardedStep, check_elementwise
 from twinmem._tensors import tensors_to_use
@@ -219,12 +222,50 @@ def _check_no_gradient_hooks(weights: list[tuple[str, nn.Parameter]]) -> None:
             )
 
 
+def _filler_on_all(
+    group: dist.ProcessGroup, model: nn.Module, weights: PathLike | None, init: Initialiser | bool
+) -> Filler:
+    """If one rank cannot read the files, all raise."""
+    if weights is None and not init:
+        return Filler(model, weights, init, sharded=True)
+    try:
+        filler = Filler(model, weights, init, sharded=True)
+    except Exception as error:
+        from_all(f"rank {group.rank()} cannot fill the model: {error}", [group])
+        raise
+    if failures := list(filter(None, from_all("", [group]))):
+        raise InvalidArgumentError(failures[0])
+    return filler
+
+
+@contextlib.contextmanager
+def _random_state_of_rank_0(group: dist.ProcessGroup, device: torch.device) -> Iterator[None]:
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    own = [generator.get_state() for generator in generators]
+    first = from_all(own, [group])[0]
+    others = [
+        each for each in zip(generators, own, first, strict=True) if not each[1].equal(each[2])
+    ]
+    for generator, _, state in others:
+        generator.set_state(state)
+    try:
+        yield
+    finally:
+        for generator, state, _ in others:
+            generator.set_state(state)
+
+
 def manage_sharded(
     model: nn.Module,
     optimizer: Optimizer | None,
     process_group: dist.ProcessGroup,
     *,
     sharding: Sharding | None,
+    device: DeviceLike,
+    weights: PathLike | None,
+    init: Initialiser | bool,
     **options: Any,
 ) -> ShardedRuntime:
     """What `manage` does with a process group."""
@@ -237,14 +278,25 @@ def manage_sharded(
         raise InvalidArgumentError(f"expected a twinmem.Sharding, not {type(sharding).__name__}")
     if optimizer is not None:
         check_elementwise(unwrapped(optimizer))
-    weights, buffers = list(model.named_parameters()), list(model.named_buffers())
-    _check_no_gradient_hooks(weights)
+    own, buffers = list(model.named_parameters()), list(model.named_buffers())
+    _check_no_gradient_hooks(own)
     chosen = dataclasses.asdict(sharding or Sharding())
     chosen["whole_blocks"] |= optimizer is not None and isinstance(unwrapped(optimizer), AdamW8bit)
-    sharded = _core.ShardedRuntime(weights, buffers, process_group, **options, **chosen)
+    target = device_of_rank(device, process_group)
+    filler = _filler_on_all(process_group, model, weights, init)
+    unfilled = [(tensor, tensor.data) for _, tensor in own + buffers if tensor.is_meta]
+    has_values = not all(weight.is_meta for _, weight in own)
+    sharded = _core.ShardedRuntime(own, buffers, process_group, target, **options, **chosen)
+    sharded.local.mark_filled()
     runtime = ShardedRuntime(sharded, model)
     failure: BaseException | None = None
     try:
+        with keeping_masters():
+            if init:
+                with _random_state_of_rank_0(process_group, runtime.device):
+                    filler.initialise()
+            with sharded.local_shares():
+                filler.read(lambda weight: (sharded.share_range(weight) or (0, 0))[0])
         if optimizer is not None:
             runtime.manage_optimizer(optimizer)
     except Exception as error:
@@ -254,6 +306,8 @@ def manage_sharded(
     except StateError as error:
         failure = failure or error
     if failure is not None:
-        runtime.close()
+        runtime.close(gather=has_values)
+        for tensor, former in unfilled:
+            _core.assign_data(tensor, former)
         raise failure
     return runtime

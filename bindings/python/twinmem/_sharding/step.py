@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -11,11 +12,14 @@ import torch
 from torch.optim import Optimizer
 
 from twinmem import _core
-from twinmem._errors import InvalidArgumentError
+from twinmem._errors import InvalidArgumentError, StateError
 from twinmem._optim.deferred import DeferredOptimizer
 from twinmem._torch.patches import Patch, patch_method
 
 State = dict[torch.Tensor, dict[str, Any]]
+
+#: The entry of a state dict that says whose shares it has.
+_OWNER = "twinmem_shares"
 
 _ELEMENTWISE = frozenset(
     "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
@@ -121,8 +125,14 @@ class ShardedStep:
 
     def install(self) -> None:
         self._wrap("step", self._step)
-        self._wrap("state_dict", self._on_shares)
+        self._wrap("state_dict", self._state_dict)
         self._wrap("load_state_dict", self._load_state_dict)
+        if isinstance(self.optimizer, DeferredOptimizer):
+            self._wrap("master_weight", self._master_weight)
+        # A schedule-free optimizer moves the weights between two sequences, element by element.
+        for name in ("train", "eval"):
+            if callable(getattr(self.optimizer, name, None)):
+                self._wrap(name, self._on_shares)
 
     def _wrap(self, name: str, around: Callable[..., Any]) -> None:
         inner = getattr(self.optimizer, name)
@@ -155,7 +165,43 @@ class ShardedStep:
         with self._sharded.local_shares():
             return method(*args, **kwargs)
 
+    def _master_weight(
+        self, master_of: Callable[[torch.Tensor], torch.Tensor], weight: torch.Tensor
+    ) -> torch.Tensor:
+        with self._sharded.local_shares():
+            whole = self._sharded.assemble(weight, master_of(weight))
+        return whole.to(weight.device)
+
+    def _owner(self) -> list[int]:
+        return [self._sharded.rank, self._sharded.ranks, self._sharded.chunk_bytes]
+
+    def _state_dict(self, state_dict: Callable[[], dict[str, Any]]) -> Any:
+        return self._on_shares(state_dict) | {_OWNER: self._owner()}
+
     def _load_state_dict(self, load: Callable[..., None], state_dict: dict[str, Any]) -> None:
+        """It is collective, so that no rank loads unless all can."""
+        try:
+            own = self._own_part(state_dict)
+        except Exception as error:
+            with contextlib.suppress(StateError):
+                self._sharded.barrier(f"refusing optimizer state ({error})")
+            raise
+        try:
+            self._sharded.barrier("loading optimizer state")
+        except StateError as error:
+            if "refusing optimizer state" not in str(error):
+                raise
+            raise InvalidArgumentError(f"no rank has loaded its state, since {error}") from None
+        self._on_shares(load, own)
+
+    def _own_part(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        if (owner := list(state_dict.get(_OWNER, self._owner()))) != self._owner():
+            whose = "the shares of rank {} of {}, in chunks of {} bytes".format
+            raise InvalidArgumentError(
+                f"the optimizer state has {whose(*owner)}, but this rank needs "
+                f"{whose(*self._owner())}. Save each rank's own, or use the runtime's save() and "
+                "load()"
+            )
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
         states = dict(state_dict["state"])
         for index, weight in zip(saved, self.weights(), strict=False):
@@ -166,7 +212,9 @@ class ShardedStep:
                     else _share_of(value, weight, *owned, self._block(key))
                     for key, value in states[index].items()
                 }
-        self._on_shares(load, {**state_dict, "state": states})
+        return {key: value for key, value in state_dict.items() if key != _OWNER} | {
+            "state": states
+        }
 
 
 def _items(begin: int, end: int, block: int) -> range:

@@ -175,7 +175,7 @@ def _check_disk(folder: str) -> Finding:
 
 
 def _check_cpu() -> Finding:
-    threads, cores = torch.get_num_threads(), _core.describe_machine()["usable_cores"]
+    threads, cores = _core.cpu_thread_count(), _core.describe_machine()["usable_cores"]
     rate, coded_rate = (_core.measure_cpu_update_rate(rule_of(name)) for name in OPTIMIZER_NAMES)
     simd = _core.simd_level()
     finding = Finding(
@@ -189,13 +189,11 @@ def _check_cpu() -> Finding:
             "cores": cores,
         },
     )
-    if threads > cores:
-        return finding.warn(f"There are more threads than cores. Set OMP_NUM_THREADS={cores}.")
-    # PyTorch's default is a thread for every second core, where cores come in pairs.
-    if threads < cores // 2 or threads == 1 < cores:
+    # The update leaves two cores to the loop, and takes no notice of OMP_NUM_THREADS.
+    if threads < cores // 2 - 2:
         return finding.warn(
-            f"Cores stay idle. Raise OMP_NUM_THREADS, which torchrun sets to 1, to {cores} divided "
-            "by the number of ranks on this machine."
+            f"The update keeps to this rank's part of the {cores} cores, by the number of ranks "
+            "that the launcher names. If it is alone here, unset LOCAL_WORLD_SIZE or its like."
         )
     return finding
 

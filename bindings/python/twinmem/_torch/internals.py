@@ -24,6 +24,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def count_writes(tensors: list[torch.Tensor]) -> None:
+    """Tells autograd that these were written with no op."""
+    torch.autograd.graph.increment_version(tensors)
+
+
 def can_flatten(tensor: torch.Tensor) -> bool:
     """Whether it is of a subclass that names the tensors inside it."""
     return dispatches(tensor) and bool(is_traceable_wrapper_subclass(tensor))

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils.serialization import config as serialization
 
 from twinmem._errors import InvalidArgumentError
 from twinmem._optim.deferred import DeferredOptimizer
 from twinmem._optim.managed import unwrapped
-from twinmem._torch import internals
+from twinmem._torch import dtensors, internals
 from twinmem.integrations.trainer_base import Mixin, replaced
 
 #: safetensors copies all tensors of a file to the CPU before it writes the first.
@@ -45,7 +45,7 @@ class TrainerFiles(Mixin):
         if not isinstance(optimizer, DeferredOptimizer) and internals.takes_hooks(optimizer):
             hook = optimizer.register_load_state_dict_pre_hook(_refuse_codes, prepend=True)
         try:
-            with serialization.patch("load.mmap", True):  # type: ignore[attr-defined]
+            with replaced(torch, "load", functools.partial(_load_on_cpu, torch.load)):
                 super()._load_optimizer_and_scheduler(checkpoint)
         finally:
             if hook is not None:
@@ -57,9 +57,22 @@ class TrainerFiles(Mixin):
                     state.update(internals.tree_map(self._unmapped, state))
 
     def _unmapped(self, value: object) -> object:
-        if torch.is_tensor(value) and value.is_cpu and not self.twinmem._core.holds(value):
+        if (
+            torch.is_tensor(value)
+            and value.is_cpu
+            and not dtensors.is_dtensor(value)
+            and not self.twinmem._core.holds(value)
+        ):
             return value.clone()
         return value
+
+
+def _load_on_cpu(load: Callable[..., Any], f: object, *args: Any, **kwargs: Any) -> Any:
+    """On several ranks, the Trainer would load all of the optimizer's state onto the GPU."""
+    if isinstance(kwargs.get("map_location"), torch.device):
+        kwargs["map_location"] = "cpu"
+    # A distributed checkpoint is read from streams, which cannot be mapped.
+    return load(f, *args, **{"mmap": isinstance(f, (str, Path))} | kwargs)
 
 
 def _refuse_codes(optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -10,15 +10,18 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from twinmem import _core
 from twinmem._errors import InvalidArgumentError
 from twinmem._manage import manage
 from twinmem._runtime.registry import runtime_of
 from twinmem._runtime.runtime import Runtime
-from twinmem.integrations.trainer_base import Mixin, replaced
+from twinmem.integrations.trainer_base import replaced
+from twinmem.integrations.trainer_ranks import TrainerRanks
 
 
-class TrainerModels(Mixin):
+class TrainerModels(TrainerRanks):
     """Where the Trainer or Accelerate would move a model to the device, it is managed instead."""
 
     twinmem: Runtime | None = None
@@ -31,12 +34,26 @@ class TrainerModels(Mixin):
         self._held_back: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         with _loading_on_cpu(self._held_back.add):
             super().__init__(*args, **kwargs)
+        self._check_parallelism()
+        if not self._awaits_sharding():
+            self._manage_all()
+
+    def _manage_all(self) -> Runtime:
         runtime = self._manage_model(self.model)
         for _, model in self._models_in_attributes():
             if {weight.device for weight in model.parameters()} == {runtime.device}:
                 self._manage_other(model)
         for model in list(self._held_back):
             self._manage_other(model)
+        return runtime
+
+    def _manage_sharded(self, optimizer: Optimizer | None) -> Optimizer | None:
+        runtime = self._manage_all()
+        if optimizer is not None:
+            optimizer = self._for_final_weights(optimizer)
+            runtime._keep_only(optimizer)
+            runtime.manage_optimizer(optimizer)
+        return optimizer
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         with _loading_on_cpu(lambda _: None):
@@ -46,40 +63,39 @@ class TrainerModels(Mixin):
         super().create_accelerator_and_postprocess()
         prepare_model = self.accelerator.prepare_model
 
-        def prepare_managed(model: nn.Module, *_: Any, **__: Any) -> Any:
+        def prepare_managed(
+            model: nn.Module, device_placement: object = None, evaluation_mode: bool = False
+        ) -> Any:
             self._move_model_to_device(model, self.args.device)
             # The mode only leaves out DistributedDataParallel, which under torchrun would keep a
             # copy of all gradients on the device, even for one process.
-            return prepare_model(model, device_placement=False, evaluation_mode=True)
+            alone = evaluation_mode or not self._replicates(model)
+            return prepare_model(model, device_placement=False, evaluation_mode=alone)
 
         self.accelerator.prepare_model = prepare_managed
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        if self.model is None or model is self.model:
+        self._check_parallelism()
+        is_trained = self.model is None or model is self.model
+        if self.is_fsdp_enabled and (self.model is None or self._awaits_sharding()):
+            if not is_trained:
+                self._held_back.add(model)
+        elif is_trained:
             self._manage_model(model)
         else:
             self._manage_other(model)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self._awaits_sharding():
+            return super().create_optimizer(*args, **kwargs)
         runtime = self._manage_model(self.model)
         optimizer = super().create_optimizer(*args, **kwargs)
         runtime._keep_only(self.optimizer)
         runtime.manage_optimizer(self.optimizer)
         return optimizer
 
-    def _check_alone(self) -> None:
-        if self.args.n_gpu > 1 or self.args.world_size > 1:
-            raise InvalidArgumentError(
-                "a managed Trainer runs on one GPU. Choose it with CUDA_VISIBLE_DEVICES, or shard "
-                "your own loop with manage(..., process_group=...)"
-            )
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
-            raise InvalidArgumentError(
-                "a managed Trainer places the model itself. Turn DeepSpeed and FSDP off"
-            )
-
     def _manage_model(self, model: nn.Module) -> Runtime:
-        self._check_alone()
+        self._check_parallelism()
         runtime = runtime_of(model.parameters())
         if not isinstance(runtime, Runtime):
             _refuse_dispatched(model)
@@ -87,13 +103,20 @@ class TrainerModels(Mixin):
                 self.twinmem.close()
             device = self.args.device
             default: dict[str, Any] = {"device": "emulated" if device.type == "cpu" else device}
-            runtime = manage(model, **default | self._manage_options)
-            if runtime.device.type != device.type:
-                name = runtime.managed_device.name
-                runtime.close()
+            options = default | self._manage_options
+            if not isinstance(options["device"], _core.Device):
+                options["device"] = _core.Device(options["device"])
+            if options["device"].torch_device.type != device.type:
                 raise InvalidArgumentError(
-                    f"twinmem was given the device {name}, but the Trainer runs on {device}"
+                    f"twinmem was given the device {options['device'].name}, but the Trainer runs "
+                    f"on {device}"
                 )
+            node = self._share_of_node(model, options["device"])
+            if node is not None and options.get("host_limit") is None:
+                options["host_limit"] = node.host_limit
+            runtime = manage(model, **options)
+            if node is not None:
+                node.keep_to_cores(runtime._until_closed)
             for name, other in self._other_models.items():
                 runtime.manage_module(other, name=name)
         self.twinmem = runtime
@@ -101,7 +124,9 @@ class TrainerModels(Mixin):
 
     def _manage_other(self, model: nn.Module) -> None:
         runtime = self._manage_model(self.model)
-        if all(runtime._core.holds(each) or runtime_of([each]) for each in model.parameters()):
+        if model is self.model or all(
+            runtime._core.holds(each) or runtime_of([each]) for each in model.parameters()
+        ):
             return
         _refuse_dispatched(model)
         names = (name for name, each in self._models_in_attributes() if each is model)

@@ -27,6 +27,8 @@ class TrainerOptimizer(Mixin):
     #: A key of OPTIMIZERS, or None for the Trainer's own.
     _optimizer_name: str | None = None
     _fast: optim.AdamW | None = None
+    #: The Trainer's own AdamW, which holds the groups until FSDP2 has replaced the weights.
+    _stand_in: Optimizer | None = None
     #: The `max_grad_norm` that `_fast` was built with, if it does the clipping.
     _clipped_at: float | None = None
     _filtering_losses = False
@@ -46,7 +48,7 @@ class TrainerOptimizer(Mixin):
             _check_weights(self.optimizer, self.model)
             self._advise()
             return optimizer
-        if self._is_fast():
+        if self._is_fast() or self._stand_in is not None:
             return self.optimizer
         if self.optimizer is not None:
             raise self._conflict("the optimizer that was passed in optimizers=")
@@ -63,8 +65,18 @@ class TrainerOptimizer(Mixin):
             raise self._conflict(f"the {type(stock).__name__} that the Trainer builds")
         if getattr(self.lr_scheduler, "optimizer", None) is stock:
             raise self._conflict("an optimizer that create_optimizer has given to a scheduler")
-        self.optimizer = self._fast = self._build_fast(stock, OPTIMIZERS[self._optimizer_name])
+        self.optimizer = self._stand_in = stock
+        if not self._awaits_sharding():
+            self.optimizer = self._for_final_weights(stock)
         return self.optimizer
+
+    def _for_final_weights(self, optimizer: Optimizer) -> Optimizer:
+        """Builds twinmem's optimizer in the place of its stand-in, once the weights are final."""
+        if self._optimizer_name is None or optimizer is not self._stand_in:
+            return optimizer
+        self._stand_in = None
+        self._fast = self._build_fast(optimizer, OPTIMIZERS[self._optimizer_name])
+        return self._fast
 
     def _build_fast(self, stock: Optimizer, kind: type[optim.AdamW]) -> optim.AdamW:
         groups = [

@@ -6,6 +6,7 @@
 #include <twinmem/runtime/detail/optim/kernels/cpu_loops.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/host/cores.h>
+#include <twinmem/stateful_tensor/detail/host/numa.h>
 
 namespace twinmem::detail {
 namespace {
@@ -60,16 +61,23 @@ int cpu_thread_count() {
 }
 
 void for_each_task(std::int64_t count, absl::FunctionRef<void(std::int64_t)> work) {
-  [[maybe_unused]] const int threads = count > 1 ? cpu_thread_count() : 1;
+  const int threads = count > 1 ? cpu_thread_count() : 1;
 #ifdef _OPENMP
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
+#pragma omp parallel num_threads(threads)
 #endif
-  for (std::int64_t task = 0; task < count; ++task) {
-    std::fenv_t callers;
-    std::fegetenv(&callers);
-    std::fesetenv(FE_DFL_ENV);  // NOLINT(performance-no-int-to-ptr)
-    work(task);
-    std::fesetenv(&callers);
+  {
+    std::optional<OnNearCores> near;
+    if (threads > 1) near.emplace(threads);
+#ifdef _OPENMP
+#pragma omp for schedule(dynamic)
+#endif
+    for (std::int64_t task = 0; task < count; ++task) {
+      std::fenv_t callers;
+      std::fegetenv(&callers);
+      std::fesetenv(FE_DFL_ENV);  // NOLINT(performance-no-int-to-ptr)
+      work(task);
+      std::fesetenv(&callers);
+    }
   }
 }
 
