@@ -193,8 +193,7 @@ void DiskTier::spill(TensorId id) {
 }
 
 void DiskTier::read_part(const Block& block, std::int64_t begin, char* data, std::int64_t bytes) {
-  const std::shared_ptr<DiskCopy> copy = block.disk_copy();
-  wait_for([&] { copy->read(begin, data, bytes); });
+  wait_for([&, copy = block.disk_copy()] { copy->read(begin, data, bytes); });
   accounts_.count_disk(false, bytes, spill_->used_bytes());
 }
 

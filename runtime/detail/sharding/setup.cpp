@@ -7,6 +7,7 @@
 #include <twinmem/runtime/detail/checkpoint/reader.h>
 #include <twinmem/runtime/detail/sharding/host_allowance.h>
 #include <twinmem/runtime/detail/sharding/setup.h>
+#include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/torch/tensors.h>
 

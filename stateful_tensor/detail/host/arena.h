@@ -31,6 +31,16 @@ struct HostBuffer {
   TensorId owner = -1;
 };
 
+/// What a stretch of an arena's pool remembers: while it is free, the last work on any part of it.
+struct PoolTag {
+  Fence reader;
+  Fence writer;
+  Fence worker;
+  const HostBuffer* buffer = nullptr;
+
+  void merge(const PoolTag& other);
+};
+
 /// Pinned memory. A large buffer is a mapping of its own, in whole pages. Small ones come in size
 /// classes and share slabs. A freed buffer is kept for the next of its size, since a training loop
 /// asks for the same sizes again and pinning is slow. Calls need the Lock.
@@ -51,16 +61,6 @@ class HostArena : public std::enable_shared_from_this<HostArena> {
     void operator()(HostBuffer* buffer) const;
   };
   using Lease = std::unique_ptr<HostBuffer, Return>;
-
-  /// What a stretch of the pool remembers: while it is free, the last work on any part of it.
-  struct PoolTag {
-    Fence reader;
-    Fence writer;
-    Fence worker;
-    const HostBuffer* buffer = nullptr;
-
-    void merge(const PoolTag& other);
-  };
 
   HostArena(std::shared_ptr<DeviceState> device, std::int64_t limit_bytes)
       : device_(std::move(device)), limit_bytes_(limit_bytes) {}

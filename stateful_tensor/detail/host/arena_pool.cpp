@@ -22,7 +22,7 @@ char* address_of(std::int64_t number) {
 
 }  // namespace
 
-void HostArena::PoolTag::merge(const PoolTag& other) {
+void PoolTag::merge(const PoolTag& other) {
   for (const auto fence : {&PoolTag::reader, &PoolTag::writer, &PoolTag::worker}) {
     if ((other.*fence).number > (this->*fence).number) this->*fence = other.*fence;
   }
