@@ -96,7 +96,9 @@ def test_each_cause_of_a_missing_gpu_has_its_fix(monkeypatch, cuda, available, v
 
 
 def test_a_warning_fails_only_with_strict(monkeypatch, capsys):
-    monkeypatch.setattr(_doctor, "examine", lambda _: {"link": _doctor.Finding("slow").warn("No.")})
+    monkeypatch.setattr(
+        _doctor, "examine", lambda *_: {"link": _doctor.Finding("slow").warn("No.")}
+    )
     assert (main(["doctor"]), main(["doctor", "--strict"])) == (0, 1)
 
 
