@@ -197,5 +197,7 @@ def _local_part(weight: torch.Tensor, key: str, value: torch.Tensor) -> torch.Te
             )
         local = _cut_as(value, weight)
         value = local if value.shape == weight.shape else local.reshape(-1)
-    in_disguise = key == "remainder" and value.dtype == torch.bfloat16
-    return value.view(torch.int16) if in_disguise else value
+        # Only `_shown` makes such a remainder. A plain one in bf16 has been cast, and is useless.
+        if key == "remainder" and value.dtype == torch.bfloat16:
+            return value.view(torch.int16)
+    return value
