@@ -47,6 +47,7 @@ TEST_CASE("the host gives up what is cheapest to get back and needed last") {
   TracedHost host;
   host.use(0);
   std::vector<HostHolding> all;
+  all.reserve(6);
   for (TensorId id = 0; id < 6; ++id) all.push_back({id, 10, HostState::Written});
   CHECK(host.room(all, 10) == "0");
   CHECK(host.room(all, 20) == "45");
