@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <twinmem/tracer/detail/compute_list.h>
+#include <twinmem/tracer/detail/groups.h>
 
 namespace twinmem::detail {
 namespace {
@@ -174,10 +175,10 @@ void ComputeList::finish_recording() {
   record_adjustment();
   // What came before the first use belongs to the last period, since iterations follow each other.
   curve.back() = std::max(curve.back(), now_.leading_non_model_bytes);
-  for (std::int64_t i = std::ssize(uses) - 1; i >= 0; --i) {
-    uses[i].released_at = std::min<std::int64_t>(uses[i].released_at, std::ssize(uses));
-    if (!uses[i].adjusts) curve[i] = curve[i + 1];
+  for (TensorUse& use : uses) {
+    use.released_at = std::min<std::int64_t>(use.released_at, std::ssize(uses));
   }
+  spread_over_groups(now_.trace);
 }
 
 void ComputeList::start_recording() {

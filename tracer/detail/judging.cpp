@@ -6,6 +6,7 @@
 #include <absl/hash/hash.h>
 
 #include <twinmem/tracer/detail/compute_list.h>
+#include <twinmem/tracer/detail/groups.h>
 
 namespace twinmem::detail {
 namespace {
@@ -25,13 +26,6 @@ constexpr std::int64_t kPathsOfStraying = 4;
 
 bool same_passes(std::span<const TracedPass> a, std::span<const TracedPass> b) {
   return std::ranges::equal(a, b, alike);
-}
-
-/// Each use has the memory of its period, which the last use of its group holds.
-void spread_over_groups(Trace& trace) {
-  for (std::int64_t i = std::ssize(trace.uses) - 2; i >= 0; --i) {
-    if (!trace.uses[i].adjusts) trace.non_model_bytes[i] = trace.non_model_bytes[i + 1];
-  }
 }
 
 }  // namespace

@@ -93,7 +93,6 @@ bool Replanning::review(const PlacementContext& context) {
     plan();
     timetable_ = plan.get_future().get();
   }
-  coming_ = {};
   if (searches_aside && (!at_once || timetable() != nullptr)) {
     auto search = task(Effort::Search);
     coming_ = search.get_future();

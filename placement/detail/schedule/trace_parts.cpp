@@ -5,6 +5,7 @@
 
 #include <twinmem/placement/detail/schedule/gaps.h>
 #include <twinmem/placement/detail/schedule/trace_parts.h>
+#include <twinmem/tracer/detail/groups.h>
 #include <twinmem/tracer/detail/size_classes.h>
 
 namespace twinmem::detail {
@@ -88,10 +89,8 @@ Trace with_resident_activations(const Trace& trace) {
         std::max(plain.non_model_bytes.back(), std::exchange(peak_bytes, 0));
     plain.period_seconds.back() += std::exchange(seconds, 0);
   }
-  for (std::int64_t i = std::ssize(plain.uses) - 1; i >= 0; --i) {
-    plain.uses[i].released_at = new_index[plain.uses[i].released_at];
-    if (!plain.uses[i].adjusts) plain.non_model_bytes[i] = plain.non_model_bytes[i + 1];
-  }
+  spread_over_groups(plain);
+  for (TensorUse& use : plain.uses) use.released_at = new_index[use.released_at];
   for (TensorFree& freed : plain.frees) freed.index = new_index[freed.index];
   for (TracedPass& pass : plain.passes) pass.start = new_index[pass.start];
   for (TracedTensor& tensor : plain.tensors) tensor.saves_seconds = 0;

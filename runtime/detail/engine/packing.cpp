@@ -6,6 +6,7 @@
 #include <twinmem/runtime/detail/engine/packing.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
 #include <twinmem/stateful_tensor/detail/base/rounding.h>
+#include <twinmem/tracer/detail/groups.h>
 
 namespace twinmem::detail {
 namespace {
@@ -72,9 +73,7 @@ Trace renamed(const Trace& old, const std::vector<TensorId>& new_id, const Resid
     }
     new_index[i + 1] = std::ssize(trace.uses);
   }
-  for (std::int64_t i = std::ssize(trace.uses) - 2; i >= 0; --i) {
-    if (!trace.uses[i].adjusts) trace.non_model_bytes[i] = trace.non_model_bytes[i + 1];
-  }
+  spread_over_groups(trace);
   for (TensorUse& use : trace.uses) use.released_at = new_index[use.released_at];
   for (TensorFree& freed : trace.frees) freed.index = new_index[freed.index];
   for (TracedPass& pass : trace.passes) pass.start = new_index[pass.start];

@@ -23,6 +23,13 @@ constexpr std::int64_t kSamplesOfUnsteadyLoop = 4;
 /// They pile up if steps end no iteration.
 constexpr std::size_t kMostOpenTimings = 8;
 
+/// The model data that cannot be on the device between passes, once all state has been made.
+std::int64_t overflow_bytes(const Engine& engine, const CpuWorkload& workload) {
+  const Usage usage = engine.usage();
+  return usage.device_bytes + usage.host_bytes + workload.missing_state_bytes -
+         engine.room_between_passes();
+}
+
 /// Memory that is touched on all threads. In each format, this byte makes a number near 1.
 std::unique_ptr<char[]> filled(std::int64_t bytes) {
   constexpr std::int64_t kTaskBytes = 1 << 22;
@@ -83,9 +90,7 @@ double CpuShareTuner::link_bytes_saved(const CpuWorkload& workload,
 
 /// The CPU's weights and gradients are on the host too. They may take half of what is free there.
 double CpuShareTuner::most_share(const Engine& engine, const CpuWorkload& workload) const {
-  const Usage usage = engine.usage();
-  const std::int64_t away_bytes = usage.device_bytes + usage.host_bytes +
-                                  workload.missing_state_bytes - engine.room_between_passes() +
+  const std::int64_t away_bytes = overflow_bytes(engine, workload) +
                                   engine.recent_non_model_bytes() +
                                   engine.statistics().current().peak_activation_bytes;
   return static_cast<double>(engine.host_capacity_bytes() - away_bytes) / 2 /
@@ -93,9 +98,7 @@ double CpuShareTuner::most_share(const Engine& engine, const CpuWorkload& worklo
 }
 
 void CpuShareTuner::guess(Engine& engine, const CpuWorkload& workload) {
-  const Usage usage = engine.usage();
-  const std::int64_t streamed_bytes = usage.device_bytes + usage.host_bytes +
-                                      workload.missing_state_bytes - engine.room_between_passes();
+  const std::int64_t streamed_bytes = overflow_bytes(engine, workload);
   if (streamed_bytes < kLeastStreamedBytes) return;
   double link_rate = engine.device().state()->streams().bytes_per_second(Stream::ToDevice);
   try {
