@@ -31,6 +31,8 @@ class PageMapping {
   /// Whether those streams have finished all that was queued before the first call of this.
   virtual bool idle() = 0;
   virtual void wait_until_idle() = 0;
+  /// The mapping is in use again, so the next call of `idle` counts as the first.
+  virtual void reopen() = 0;
 };
 
 /// PyTorch's caching allocator for one GPU, and the driver's pages under it. `CudaRoom` and
@@ -53,6 +55,7 @@ class DeviceCache {
   };
   /// A stretch of mapped addresses. It starts at a page.
   struct Segment {
+    std::uintptr_t address = 0;
     /// It can serve a large allocation on the current stream.
     bool usable = false;
     /// Its pages can be unmapped one by one.

@@ -89,6 +89,7 @@ class CudaMapping final : public PageMapping {
   void used_on(c10::Stream stream) override;
   bool idle() override;
   void wait_until_idle() override;
+  void reopen() override { ends_.clear(); }
 
  private:
   void unmap() const noexcept;

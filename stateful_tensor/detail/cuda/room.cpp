@@ -59,7 +59,7 @@ void CudaRoom::pool_closed() {
 
 bool CudaRoom::let_go_of_pages() {
   // A graph's capture allows no wait.
-  return open_pools_ == 0 && stitcher_.unmap_freed(true);
+  return open_pools_ == 0 && stitcher_.unmap_freed();
 }
 
 std::int64_t CudaRoom::measure() {

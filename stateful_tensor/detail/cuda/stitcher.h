@@ -26,6 +26,8 @@
 //    that fill no page are wasted while the stitch lives. They are its *excess*.
 // 3. A free gives the holes back at once. The second mapping stays until the GPU has finished with
 //    it, and until then it keeps its pages from the driver, even through a flush.
+// 4. The driver takes about 0.1 ms to map a page, and a loss makes and frees several tensors of one
+//    size. So the latest mappings stay longer, and serve again if all their pages are still free.
 namespace twinmem::detail {
 
 /// Serves a request from the pages of several holes. See Note [Stitching]. One stitcher serves one
@@ -37,6 +39,11 @@ class Stitcher {
     c10::DataPtr data;
     /// How much must be evicted first, since not even a flush would yield enough pages.
     std::int64_t missing_bytes = 0;
+  };
+
+  struct Hole {
+    std::uintptr_t address = 0;
+    std::int64_t bytes = 0;
   };
 
   explicit Stitcher(DeviceCache& cache);
@@ -54,9 +61,9 @@ class Stitcher {
 
   /// What PyTorch counts as allocated beyond the sizes that were asked for.
   [[nodiscard]] std::int64_t excess_bytes() const { return excess_bytes_; }
-  /// Unmaps the freed stitches that the GPU has finished with, or with `wait` all freed ones.
-  /// Returns whether there were any freed ones.
-  bool unmap_freed(bool wait);
+  /// Unmaps all freed stitches, once the GPU has finished with them. Returns whether there were
+  /// any.
+  bool unmap_freed();
   /// How often `unmap_freed` has held its caller.
   [[nodiscard]] std::int64_t waits() const { return waits_; }
 
@@ -64,10 +71,14 @@ class Stitcher {
   struct Stitch;
 
   static void free(void* stitch);
-  c10::DataPtr stitch(std::int64_t bytes, const std::vector<std::int64_t>& hole_sizes);
+  c10::DataPtr stitch(std::int64_t bytes, const std::vector<Hole>& holes);
+  c10::DataPtr reuse(std::int64_t bytes, const std::vector<Hole>& holes);
+  c10::DataPtr hand_out(std::unique_ptr<Stitch> stitch);
+  void unmap_oldest();
 
   DeviceCache& cache_;
   Mutex mutex_;
+  /// In the order in which they were last handed out.
   std::vector<std::unique_ptr<Stitch>> stitches_;
   std::atomic<std::int64_t> excess_bytes_{0};
   std::atomic<std::int64_t> waits_{0};

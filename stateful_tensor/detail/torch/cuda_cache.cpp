@@ -51,8 +51,10 @@ class CudaCache final : public DeviceCache {
     std::vector<Segment> found;
     for (const auto& info : allocator_.snapshot({0, 0}, false).segments) {
       if (info.device != device_ || info.owner_private_pool_id != c10::MempoolId_t{0, 0}) continue;
-      Segment& segment = found.emplace_back(Segment{
-          .usable = info.is_large && info.stream == stream, .expandable = info.is_expandable});
+      Segment& segment =
+          found.emplace_back(Segment{.address = info.address,
+                                     .usable = info.is_large && info.stream == stream,
+                                     .expandable = info.is_expandable});
       for (const auto& block : info.blocks) {
         const SpanState freed = block.active ? SpanState::Pending : SpanState::Free;
         segment.spans.push_back({static_cast<std::int64_t>(block.size),

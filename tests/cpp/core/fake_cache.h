@@ -34,9 +34,11 @@ class FakeCache final : public detail::DeviceCache {
     void used_on(c10::Stream /*stream*/) override { ++streams; }
     bool idle() override { return !cache_.gpu_busy; }
     void wait_until_idle() override { cache_.gpu_busy = false; }
+    void reopen() override { ++uses; }
 
     std::vector<detail::Page> pages;
     int streams = 0;
+    int uses = 1;
 
    private:
     FakeCache& cache_;
@@ -87,7 +89,9 @@ class FakeCache final : public detail::DeviceCache {
     std::vector<Segment> found;
     std::int64_t end = -1;
     for (const auto& [start, span] : spans_) {
-      if (start != end) found.push_back({.usable = true, .expandable = true});
+      if (start != end)
+        found.push_back(
+            {.address = static_cast<std::uintptr_t>(start), .usable = true, .expandable = true});
       found.back().spans.push_back(span);
       end = start + span.bytes;
     }

@@ -1,3 +1,4 @@
+#include <array>
 #include <deque>
 #include <random>
 
@@ -86,7 +87,7 @@ TEST_CASE("a freed stitch stays mapped until the GPU has finished with it") {
   card.fragment({0, 2, 4});
   card.cache.gpu_busy = true;
   card.take(100 * kMiB);
-  card.take(100 * kMiB);
+  card.take(120 * kMiB);
   CHECK(card.cache.mappings.size() == 2);
   CHECK(card.room.waits() == 0);
   card.room.pool_opened();
@@ -95,6 +96,40 @@ TEST_CASE("a freed stitch stays mapped until the GPU has finished with it") {
   CHECK(card.room.let_go_of_pages());
   CHECK(card.cache.mappings.empty());
   CHECK(card.room.waits() == 1);
+}
+
+TEST_CASE("a freed stitch serves again while the pages that are needed of it are free") {
+  Card card;
+  card.fragment({2, 4, 6, 8});
+  void* first = card.take(120 * kMiB).data.get();
+  // PyTorch would give this hole first, since it has the same size.
+  card.pinned[0] = {};
+  CHECK(card.take(120 * kMiB).data.get() == first);
+  {
+    const Card::Held shorter = card.take(70 * kMiB);
+    CHECK(shorter.data.get() == first);
+    CHECK(card.cache.levels().allocated_bytes == 280 * kMiB);
+    CHECK(card.room.stitcher().excess_bytes() == 10 * kMiB);
+    CHECK(card.take(70 * kMiB).data.get() != first);
+  }
+  CHECK(static_cast<FakeCache::Mapping*>(first)->uses == 3);
+  const std::array in_the_way{card.take(40 * kMiB), card.take(40 * kMiB)};
+  CHECK(card.take(120 * kMiB).data.get() != first);
+}
+
+TEST_CASE("the mappings of old stitches do not pile up") {
+  Card card;
+  card.fragment({});
+  std::mt19937 random(GENERATE(range(0, 3)));
+  std::size_t most = 0;
+  for (int turn = 0; turn < 200; ++turn) {
+    const std::array holes{random() % 3, 4 + random() % 2, 7 + random() % 3};
+    for (const auto hole : holes) card.pinned[hole] = {};
+    card.take(120 * kMiB);
+    for (const auto hole : holes) card.pinned[hole] = {card.cache.allocate(40 * kMiB), 40 * kMiB};
+    most = std::max(most, card.cache.mappings.size());
+  }
+  CHECK(most == 17);
 }
 
 TEST_CASE("when the holes have too few pages, eviction comes before a flush") {
@@ -196,9 +231,12 @@ TEST_CASE("under random requests no memory is handed out twice, and the books ar
           ranges.emplace(reinterpret_cast<std::intptr_t>(data.get()), size);
           continue;
         }
-        const auto& pages = static_cast<FakeCache::Mapping*>(data.get())->pages;
-        REQUIRE(std::ssize(pages) == detail::divide_up(size, FakeCache::kPage));
-        for (const detail::Page& page : pages) ranges.emplace(page.address, page.bytes);
+        const auto& mapping = *static_cast<FakeCache::Mapping*>(data.get());
+        const std::int64_t needed = detail::divide_up(size, FakeCache::kPage);
+        REQUIRE((mapping.uses == 1 ? std::ssize(mapping.pages) == needed
+                                   : std::ssize(mapping.pages) >= needed));
+        for (const detail::Page& page : std::span(mapping.pages).first(needed))
+          ranges.emplace(page.address, page.bytes);
       }
     }
     const auto overlap = [](const auto& a, const auto& b) { return a.first + a.second > b.first; };

@@ -67,6 +67,15 @@ def test_it_needs_no_flush(walls):
     assert (flushes(), torch.cuda.memory_allocated()) == (before, allocated)
 
 
+def test_a_freed_one_serves_the_next_request(walls):
+    address = filled(LARGE, 1).data_ptr()
+    smaller = filled(LARGE - 30 * MIB, 2)
+    beside = filled(LARGE - 150 * MIB, 3)
+    assert smaller.data_ptr() == address
+    assert holds(smaller, 2)
+    assert holds(beside, 3)
+
+
 @pytest.mark.parametrize("walls", [(22 * MIB, 40)], indirect=True)
 def test_holes_that_hold_no_whole_page_stay_free(walls):
     def taken():
