@@ -62,6 +62,15 @@ const NamedTensor* shared_weight(const ModelTensors& model, c10::Device device) 
 
 }  // namespace
 
+void warn_of_earlier_views(const ModelTensors& model, c10::Device device) {
+  // A move to another device parts a weight from its views in plain PyTorch too.
+  if (const NamedTensor* shared = shared_weight(model, device)) {
+    log(LogLevel::Warning, shared->name,
+        " gets new memory, so a view or a state_dict() of it from ",
+        "before manage() keeps the old values. Take it again");
+  }
+}
+
 void ModelData::check(const ModelTensors& model) const {
   for (const auto* list : {&model.weights, &model.buffers}) {
     for (const auto& [name, tensor] : *list) {
@@ -75,12 +84,6 @@ void ModelData::check(const ModelTensors& model) const {
                          "To put several models under one runtime, use its manage_module");
       }
     }
-  }
-  // A move to another device parts a weight from its views in plain PyTorch too.
-  if (const NamedTensor* shared = shared_weight(model, engine_.backend().torch_device())) {
-    log(LogLevel::Warning, shared->name,
-        " gets new memory, so a view or a state_dict() of it from ",
-        "before manage() keeps the old values. Take it again");
   }
   std::int64_t buffer_bytes = 0;
   for (const AliasGroup& aliases : alias_groups(model.buffers)) buffer_bytes += aliases.bytes();

@@ -13,6 +13,9 @@
 
 namespace twinmem::detail {
 
+/// Warns if a weight that is about to get new memory on `device` has a view outside the model.
+void warn_of_earlier_views(const ModelTensors& model, c10::Device device);
+
 /// Takes PyTorch tensors into an engine. Calls need the Lock.
 ///
 /// It manages storages, not tensors, since ties and views share one. It keeps no tensor alive: a

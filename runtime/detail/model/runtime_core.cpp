@@ -55,11 +55,12 @@ void RuntimeCore::check_open(const char* operation) const {
   if (closed_) fail<StateError>(operation, " is not possible: the runtime is closed");
 }
 
-void RuntimeCore::take_model(const ModelTensors& model) {
+void RuntimeCore::take_model(const ModelTensors& model, bool has_own_views) {
   {
     const Lock lock;
     install_interception();
     data_.check(model);
+    if (!has_own_views) warn_of_earlier_views(model, engine_->backend().torch_device());
   }
   try {
     const Lock lock;
@@ -84,6 +85,7 @@ void RuntimeCore::take_more(const ModelTensors& more) {
     });
   }
   data_.check(fresh);
+  warn_of_earlier_views(fresh, engine_->backend().torch_device());
   try {
     take_checked(fresh);
   } catch (const std::exception&) {

@@ -47,7 +47,8 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
 
   /// If it throws, the model is as it was. Tensors on the meta device get memory without values,
   /// and return there if the runtime closes before `mark_filled`.
-  void take_model(const ModelTensors& model);
+  /// A caller that `has_own_views` of the weights has warned of the user's itself.
+  void take_model(const ModelTensors& model, bool has_own_views = false);
   /// Takes in more tensors, and passes over those that it has. If it throws, no value is lost, and
   /// it can be called again.
   void take_more(const ModelTensors& more);

@@ -145,6 +145,7 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
   Sharded sharded{.ranks_on_host = host.ranks_on_host};
   try {
     group->agree(kDoing, [&] {
+      warn_of_earlier_views(model, options.device.torch_device());
       for (const ShardedWeight& weight : weights->weights) {
         const OwnOps own;
         parameters.push_back(weight.parameter);
@@ -153,7 +154,7 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
         weight.parameter.set_data(cut_share(weight, originals.back()));
       }
       sharded.local = std::make_shared<Runtime>(ModelTensors{}, options);
-      sharded.local->core().take_model(model);
+      sharded.local->core().take_model(model, /*has_own_views=*/true);
       const Lock lock;
       check_room(sharded.local->core().engine(), *weights);
     });
