@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/from_blob.h>
 
 #include <twinmem/runtime/detail/sharding/buffer.h>
@@ -92,6 +93,18 @@ void Buffer::release() {
 
 void Buffer::bind(const c10::Storage& storage, std::int64_t offset_bytes) {
   home_.engine.bind_storage(id_, storage, offset_bytes);
+}
+
+void Buffer::for_parts(ListOp op, at::TensorList targets, at::TensorList sources) const {
+  const bool roomy = 2 * bytes_ <= home_.engine.limits().room_beside(0);
+  const std::size_t count = roomy ? targets.size() : 1;
+  for (std::size_t first = 0; first < targets.size(); first += count) {
+    op(targets.slice(first, count), sources.slice(first, count));
+  }
+}
+
+void copy_all(at::TensorList targets, at::TensorList sources) {
+  at::_foreach_copy_(targets, sources);
 }
 
 }  // namespace twinmem::detail

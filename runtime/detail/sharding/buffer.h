@@ -79,6 +79,11 @@ class Buffer {
   /// Points `storage` into it, for as long as the buffer lives.
   void bind(const c10::Storage& storage, std::int64_t offset_bytes);
 
+  using ListOp = void (*)(at::TensorList targets, at::TensorList sources);
+  /// Runs `op` between parts of the buffer and the tensors that they stand for. One call for all
+  /// saves launches, and is made unless the buffer leaves too little room for several tensors.
+  void for_parts(ListOp op, at::TensorList targets, at::TensorList sources) const;
+
  private:
   BufferHome& home_;
   TensorId id_;
@@ -86,5 +91,8 @@ class Buffer {
   RankGroup::Wait wait_;
   bool pinned_ = true;
 };
+
+/// A `Buffer::ListOp`.
+void copy_all(at::TensorList targets, at::TensorList sources);
 
 }  // namespace twinmem::detail

@@ -63,9 +63,14 @@ std::unique_ptr<Buffer> Gathers::fill(int chunk) {
   const Chunk& planned = model_.chunks[chunk];
   auto buffer = std::make_unique<Buffer>(home_, planned.name, TensorKind::Other, planned.bytes);
   const at::Tensor elements = buffer->elements(planned.type, Access::Write);
+  std::vector<at::Tensor> parts;
+  std::vector<at::Tensor> shares;
   for (const ShardedWeight* weight : planned.weights) {
-    if (weight->end > weight->begin) weight->share_in(elements).copy_(weight->share);
+    if (weight->end == weight->begin) continue;
+    parts.push_back(weight->share_in(elements));
+    shares.push_back(weight->share);
   }
+  buffer->for_parts(copy_all, parts, shares);
   return buffer;
 }
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/mul.h>
-#include <ATen/ops/zeros.h>
 #include <absl/cleanup/cleanup.h>
 
 #include <twinmem/runtime/detail/sharding/reductions.h>
@@ -51,7 +51,7 @@ void Reductions::add(ShardedWeight& weight, const at::Tensor& gradient, bool red
   const Chunk& planned = model_.chunks[weight.chunk];
   // Clearing `.grad` must also drop what `no_sync` has held back, so `.grad` has to exist.
   if (!reduce && !weight.parameter.grad().defined()) {
-    set_gradient_(weight, at::zeros({}, weight.whole.options()));
+    weight.parameter.mutable_grad() = new_gradient_(weight).zero_();
   }
   auto bucket = std::find_if(open_.begin(), open_.end(),
                              [&](const Bucket& other) { return other.chunk == weight.chunk; });
@@ -155,16 +155,28 @@ void Reductions::finish(std::size_t left) {
     const Bucket bucket = std::move(flying_.front());
     flying_.pop_front();
     bucket.buffer->release();
-    const Chunk& planned = model_.chunks[bucket.chunk];
-    const at::Tensor elements = bucket.buffer->elements(bucket.type, Access::Read);
-    for (ShardedWeight* weight : planned.weights) {
-      if (!bucket.filled[weight->place]) continue;
-      if (const at::Tensor& gradient = weight->parameter.grad(); gradient.defined()) {
-        gradient.add_(weight->share_in(elements));
-      } else {
-        set_gradient_(*weight, weight->share_in(elements));
-      }
+    deliver(bucket);
+  }
+}
+
+void Reductions::deliver(const Bucket& bucket) {
+  const at::Tensor elements = bucket.buffer->elements(bucket.type, Access::Read);
+  const auto add_all = [](at::TensorList sums, at::TensorList terms) {
+    at::_foreach_add_(sums, terms);
+  };
+  for (const bool adds : {true, false}) {
+    std::vector<ShardedWeight*> weights;
+    std::vector<at::Tensor> gradients;
+    std::vector<at::Tensor> parts;
+    for (ShardedWeight* weight : model_.chunks[bucket.chunk].weights) {
+      if (!bucket.filled[weight->place] || weight->parameter.grad().defined() != adds) continue;
+      weights.push_back(weight);
+      gradients.push_back(adds ? weight->parameter.grad() : new_gradient_(*weight));
+      parts.push_back(weight->share_in(elements));
     }
+    bucket.buffer->for_parts(adds ? +add_all : copy_all, gradients, parts);
+    for (std::size_t i = 0; i < weights.size(); ++i)
+      weights[i]->parameter.mutable_grad() = gradients[i];
   }
 }
 

@@ -23,11 +23,11 @@ using Offer = std::pair<int, std::vector<bool>>;
 /// of gradients alone, never on timing or limits. Calls need the Lock and OwnOps.
 class Reductions {
  public:
-  /// Makes `values` the `.grad` of a weight that has none.
-  using SetGradient = std::function<void(ShardedWeight&, const at::Tensor& values)>;
+  /// Makes a tensor without values that can become a weight's `.grad`.
+  using NewGradient = std::function<at::Tensor(ShardedWeight&)>;
 
-  Reductions(BufferHome& home, const ShardedWeights& model, SetGradient set_gradient)
-      : home_(home), model_(model), set_gradient_(std::move(set_gradient)) {}
+  Reductions(BufferHome& home, const ShardedWeights& model, NewGradient new_gradient)
+      : home_(home), model_(model), new_gradient_(std::move(new_gradient)) {}
 
   void begin_pass();
   /// With `reduce`, buckets that are full, or have been open for long, become offers.
@@ -64,11 +64,12 @@ class Reductions {
   [[nodiscard]] Bucket new_bucket(int chunk) const;
   void offer(std::size_t open_index);
   void launch_chunk(int chunk, bool own, const std::vector<bool>& any);
+  void deliver(const Bucket& bucket);
   void forget_cleared();
 
   BufferHome& home_;
   const ShardedWeights& model_;
-  SetGradient set_gradient_;
+  NewGradient new_gradient_;
   /// Each in the order in which its buckets came.
   std::vector<Bucket> open_;
   std::vector<Bucket> offered_;

@@ -159,11 +159,12 @@ void check_on_shares(const c10::FunctionSchema& schema, const Findings& found) {
   const Lock lock;
   const auto& [sharder, weight] = found.gradients.front();
   if (found.reads_gradient || found.mixes) {
-    fail<StateError>(schema.name(), " was given ", weight->name,
-                     ".grad, which is only this rank's ",
-                     "share. Norms, clip_grad_norm_ and GradScaler cover all ranks. An optimizer ",
-                     "must go to manage() or manage_optimizer(). For anything else, use the ",
-                     "runtime's whole_gradient() or local_shares()");
+    fail<StateError>(
+        schema.name(), " was given ", weight->name, ".grad, which is only this rank's ",
+        "share. Norms, clip_grad_norm_ and GradScaler cover all ranks. An optimizer ",
+        "must go to manage() or manage_optimizer(). For anything else, use the ",
+        "runtime's whole_gradient() or local_shares(). DistributedDataParallel, and so a ",
+        "Trainer, cannot take this model: leave process_group out, and use managed_trainer");
   }
   if (schema.name() == "aten::zero_" || schema.name() == "aten::_foreach_zero_") {
     for (const Owner& owner : found.gradients) owner.sharder->forget_gradient(*owner.weight);

@@ -61,10 +61,7 @@ Sharder::Sharder(std::shared_ptr<RuntimeCore> core, std::unique_ptr<RankGroup> g
       model_(std::move(model)),
       home_(core_->engine(), *group_),
       gathers_(home_, *model_, options.keep_gathered, options.window_bytes),
-      reductions_(home_, *model_,
-                  [this](ShardedWeight& weight, const at::Tensor& values) {
-                    set_gradient(weight, values);
-                  }),
+      reductions_(home_, *model_, [this](ShardedWeight& weight) { return new_gradient(weight); }),
       rounds_(home_, *model_, gathers_, reductions_, options.same_path, [this] { drop_pass(); }),
       watches_(model_->weights.size()) {
   group_->set_engine(home_.engine);
@@ -228,7 +225,7 @@ void Sharder::take_gradient(ShardedWeight& weight, const at::Tensor& gradient) {
   if (reductions_.has_offers()) rounds_.request({});
 }
 
-void Sharder::set_gradient(ShardedWeight& weight, const at::Tensor& values) {
+at::Tensor Sharder::new_gradient(ShardedWeight& weight) {
   Engine& engine = home_.engine;
   const std::string name = weight.name + ".grad";
   const at::Tensor like = at::empty({weight.end - weight.begin},
@@ -239,7 +236,6 @@ void Sharder::set_gradient(ShardedWeight& weight, const at::Tensor& values) {
     const TensorId id = engine.make_pinned(name, TensorKind::Gradient, bytes);
     const absl::Cleanup unpin = [&] { engine.unpin(id); };
     gradient = tensor_on(engine.make_storage(id), like);
-    gradient.copy_(values);
   } else {
     gradient = tensor_on(device_storage(engine.backend(), 0), like);
   }
@@ -247,7 +243,7 @@ void Sharder::set_gradient(ShardedWeight& weight, const at::Tensor& values) {
   // An empty share is not managed, but its rank must see the same norms as the others.
   set_key(gradient, true);
   directory_.add_gradient(weight, gradient);
-  weight.parameter.mutable_grad() = gradient;
+  return gradient;
 }
 
 void Sharder::cut_assigned_gradients() {
@@ -255,7 +251,10 @@ void Sharder::cut_assigned_gradients() {
     const at::Tensor gradient = weight.parameter.grad();
     if (!gradient.defined() || directory_.gradient_of(gradient) == &weight) continue;
     const at::Tensor dense = gradient.layout() == c10::kStrided ? gradient : gradient.to_dense();
-    set_gradient(weight, dense.numel() == weight.numel ? weight.share_of(dense) : dense);
+    const at::Tensor values = dense.numel() == weight.numel ? weight.share_of(dense) : dense;
+    const at::Tensor share = new_gradient(weight);
+    if (share.numel() > 0) share.copy_(values);
+    weight.parameter.mutable_grad() = share;
   }
 }
 
@@ -331,8 +330,10 @@ std::shared_ptr<void> Sharder::show_shares(bool only_trained_change) {
   const Busy busy(*this);
   for (const ShardedWeight& weight : model_->weights) {
     if (shows(weight, weight.whole)) continue;
-    fail<StateError>(weight.name, " was given other memory, as by `.data =` or model.to(), while ",
-                     "it was sharded. Write into it with copy_ instead");
+    fail<StateError>(
+        weight.name, " was given other memory, as by `.data =` or model.to(), while ",
+        "it was sharded. Write into it with copy_ instead. A Trainer cannot take a model ",
+        "that twinmem shards: leave process_group out, and use managed_trainer");
   }
   gathers_.write_back();
   gathers_.end_phase(Phase::Forward);

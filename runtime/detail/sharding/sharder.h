@@ -85,7 +85,7 @@ class Sharder final : public Distribution,
   void watch(ShardedWeight& weight);
   void follow_pass();
   void take_gradient(ShardedWeight& weight, const at::Tensor& gradient);
-  void set_gradient(ShardedWeight& weight, const at::Tensor& values);
+  at::Tensor new_gradient(ShardedWeight& weight);
   void cut_assigned_gradients();
   void end_pass();
   void drop_pass();

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import functools
 import math
+import os
+import tempfile
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import twinmem
-from ranks import on_ranks
+from ranks import World, on_ranks
 from sharded_twins import Twins, adamw, assert_close, loss_of, net, sgd, tight_limit, tokens
 from support import DEVICE, TORCH_DEVICE, assert_same_bits, weight_bytes
 from twins import EvictAll, stressed
@@ -400,6 +402,49 @@ def refuses(group):
 
 def test_what_cannot_be_sharded_is_refused_and_the_model_is_kept():
     on_ranks(2, refuses)
+
+
+def refuses_a_trainers_treatment(group):
+    def sharded():
+        model = nn.Linear(8, 8).to(TORCH_DEVICE)
+        optimizer = sgd(model.parameters())
+        twinmem.manage(model, optimizer, device=DEVICE, process_group=group)
+        return model, optimizer
+
+    model, optimizer = sharded()
+    model.weight.data = model.weight.data.clone()
+    with pytest.raises(twinmem.StateError, match=r"other memory.* use managed_trainer"):
+        optimizer.state_dict()
+    replicated = nn.parallel.DistributedDataParallel(sharded()[0], process_group=group)
+    with pytest.raises(twinmem.StateError, match=r"DistributedDataParallel.* use managed_trainer"):  # noqa: PT012
+        for _ in range(2):
+            replicated(torch.ones(8, device=TORCH_DEVICE)).sum().backward()
+
+
+def test_a_sharded_model_in_a_stock_trainer_is_told_the_way_out():
+    world = World(2)
+    try:
+        world.run(2, refuses_a_trainers_treatment)
+    finally:
+        world.stop()
+
+
+def warnings_of_views(group, kept):
+    model = nn.Linear(8, 8).to(TORCH_DEVICE)
+    views = [model.weight[:2]] if kept else []
+    with tempfile.TemporaryFile("w+") as log, open(os.dup(2)) as stderr:
+        os.dup2(log.fileno(), 2)
+        try:
+            twinmem.manage(model, device=DEVICE, process_group=group).close()
+        finally:
+            os.dup2(stderr.fileno(), 2)
+        log.seek(0)
+        assert log.read().count("weight gets new memory") == len(views)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_only_a_users_view_from_before_manage_is_named(kept):
+    on_ranks(2, warnings_of_views, kept)
 
 
 def with_activations_placed(group, checkpointing):
