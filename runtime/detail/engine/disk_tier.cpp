@@ -79,11 +79,12 @@ bool DiskTier::drop_spare_copies() {
 void DiskTier::write_now(Block& block) {
   while (!block.disk_copy() && !start_write(block)) {
     if (drop_spare_copies()) continue;
-    fail<DiskError>("cannot spill ", residency_.name(block.id()), " (", format_bytes(block.bytes()),
-                    ") to ", spill_->path(), ": the spill file holds ",
-                    format_bytes(spill_->used_bytes()), " and may take ",
-                    format_bytes(spill_->limit_bytes()),
-                    ". Raise disk_limit or free some space there, or allow more host memory");
+    fail<DiskError>(
+        "cannot spill ", residency_.name(block.id()), " (", format_bytes(block.bytes()), ") to ",
+        spill_->path(), ": the spill file holds ", format_bytes(spill_->used_bytes()),
+        " and may take ", format_bytes(spill_->limit_bytes()),
+        ". That size is set at the start, so start again with a higher disk_limit, more ",
+        "free space there or more host memory");
   }
   if (const std::exception_ptr error = finish(block.disk_copy().get())) {
     std::rethrow_exception(error);

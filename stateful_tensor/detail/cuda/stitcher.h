@@ -26,8 +26,9 @@
 //    that fill no page are wasted while the stitch lives. They are its *excess*.
 // 3. A free gives the holes back at once. The second mapping stays until the GPU has finished with
 //    it, and until then it keeps its pages from the driver, even through a flush.
-// 4. The driver takes about 0.1 ms to map a page, and a loss makes and frees several tensors of one
-//    size. So the latest mappings stay longer, and serve again if all their pages are still free.
+// 4. The driver takes milliseconds to map a gigabyte, and a loss makes and frees several tensors of
+//    one size. So the latest mappings stay longer, and serve again if all their pages are still
+//    free.
 namespace twinmem::detail {
 
 /// Serves a request from the pages of several holes. See Note [Stitching]. One stitcher serves one

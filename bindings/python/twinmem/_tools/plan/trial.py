@@ -88,7 +88,7 @@ class Trial:
         if self.host_limit is None or gpus * self.leanest.host_bytes <= self.host_limit:
             return None
         trained = self.observed.trained_parameters
-        # Ranks cannot take `weights=`, so theirs have no files.
+        # A rank copies its shares out of the files, so those are spilled like any other tensor.
         frozen = sum(each.nbytes for each in weights) - 2 * trained if gpus == 1 else 0
         return disk_traffic(
             gpus * self.leanest.host_bytes - self.host_limit,
