@@ -1,11 +1,9 @@
-"""The systems of the training benchmark. All have bf16 weights and AdamW, and clip."""
+"""Training with twinmem, and with plain PyTorch. All have bf16 weights and AdamW, and clip."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import importlib.metadata
 import os
 import tempfile
 from collections.abc import Callable
@@ -17,6 +15,7 @@ from torch import nn
 
 import twinmem
 from harness import Result, seconds_per_call
+from twinmem import _core
 
 LR = 1e-4
 MAX_GRAD_NORM = 1.0
@@ -29,6 +28,7 @@ class Contender:
     #: Whether it is still tuning itself, so that timing should not start.
     warming: Callable[[], bool] = lambda: False
     details: Callable[[], Result] = dict
+    runtime: twinmem.Runtime | None = None
 
 
 def _backward(model: nn.Module, batches: list[torch.Tensor]) -> torch.Tensor:
@@ -41,14 +41,9 @@ def _backward(model: nn.Module, batches: list[torch.Tensor]) -> torch.Tensor:
     return first
 
 
-def _cap(limit_bytes: int | None) -> None:
-    if limit_bytes is not None:
-        torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(limit_bytes / torch.cuda.mem_get_info()[1])
-
-
-def _one_rank() -> None:
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+def one_rank() -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     store = os.path.join(tempfile.mkdtemp(), "store")
     dist.init_process_group("cpu:gloo,cuda:nccl", f"file://{store}", rank=0, world_size=1)
 
@@ -91,9 +86,15 @@ def resident(model: nn.Module, _limit_bytes: int | None, _micro_batches: int) ->
 
 
 def train_step(
-    model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[torch.Tensor]
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batches: list[torch.Tensor],
+    clip: bool = False,
 ) -> torch.Tensor:
+    """`clip` is for an optimizer that does not clip by itself."""
     loss = _backward(model, batches)
+    if clip:
+        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
     optimizer.step()
     optimizer.zero_grad()
     return loss
@@ -111,18 +112,12 @@ def managed(
     _micro_batches: int,
     cpu_share: Any = "auto",
     optimizer_class: Any = twinmem.optim.AdamW,
-    save_on_cpu: bool = False,
     **options: Any,
 ) -> Contender:
     optimizer = optimizer_class(
         model.parameters(), lr=LR, max_grad_norm=MAX_GRAD_NORM, cpu_share=cpu_share
     )
     runtime = twinmem.manage(model, optimizer, memory_limit=limit_bytes, **options)
-
-    def step(batches: list[torch.Tensor]) -> torch.Tensor:
-        hooks = torch.autograd.graph.save_on_cpu(pin_memory=True)
-        with hooks if save_on_cpu else contextlib.nullcontext():
-            return train_step(model, optimizer, batches)
 
     def warming() -> bool:
         # A step's updates run in the next iteration, so a plan is two steady iterations old.
@@ -139,6 +134,8 @@ def managed(
         return {
             "version": twinmem.__version__,
             "cpu_share": optimizer.cpu_share,
+            "cpu_threads": _core.cpu_thread_count(),
+            "simd": _core.simd_level(),
             "h2d_bytes": last.h2d_bytes,
             "d2h_bytes": last.d2h_bytes,
             "stall_seconds": last.stall_seconds,
@@ -150,141 +147,15 @@ def managed(
             "model_data_bytes": runtime.model_bytes("device") + runtime.model_bytes("host"),
         }
 
-    return Contender(step, warming, details)
-
-
-def fsdp2(model: nn.Module, limit_bytes: int | None, _micro_batches: int) -> Contender:
-    """fp32 parameters on the host, bf16 compute, and fused AdamW on the CPU."""
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-
-    _one_rank()
-    for weight in model.parameters():
-        weight.data = weight.data.float()
-    shard = functools.partial(
-        fully_shard,
-        mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32),
-        offload_policy=CPUOffloadPolicy(),
-        # The bf16 weights fit, so keeping them for backward saves a second upload.
-        reshard_after_forward=False,
-    )
-    for layer in model.get_submodule("model.layers").children():
-        shard(layer)
-    shard(model)
-    _cap(limit_bytes)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
-
-    def step(batches: list[torch.Tensor]) -> torch.Tensor:
-        loss = _backward(model, batches)
-        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
-
-    return Contender(step, details=lambda: {"version": torch.__version__})
+    return Contender(functools.partial(train_step, model, optimizer), warming, details, runtime)
 
 
 def twinmem_fsdp2(model: nn.Module, limit_bytes: int | None, micro_batches: int) -> Contender:
     """twinmem and its AdamW inside FSDP2, on bf16 shards."""
     from torch.distributed.fsdp import fully_shard
 
-    _one_rank()
+    one_rank()
     for layer in model.get_submodule("model.layers").children():
         fully_shard(layer)
     fully_shard(model)
     return managed(model, limit_bytes, micro_batches)
-
-
-def deepspeed(
-    model: nn.Module, limit_bytes: int | None, micro_batches: int, zero: Result
-) -> Contender:
-    import deepspeed as library
-
-    _one_rank()
-    settings = {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": micro_batches,
-        "gradient_clipping": MAX_GRAD_NORM,
-        "bf16": {"enabled": True},
-        "optimizer": {"type": "AdamW", "params": {"lr": LR, "weight_decay": 0.01}},
-        "zero_optimization": zero,
-    }
-    engine = library.initialize(model=model, model_parameters=model.parameters(), config=settings)[
-        0
-    ]
-    _cap(limit_bytes)
-
-    def step(batches: list[torch.Tensor]) -> torch.Tensor:
-        losses = []
-        for batch in batches:
-            loss = engine(batch, labels=batch).loss
-            engine.backward(loss)
-            engine.step()
-            losses.append(loss.detach())
-        first: torch.Tensor = losses[0]
-        return first
-
-    version = importlib.metadata.version("deepspeed")
-    return Contender(step, details=lambda: {"version": version, "settings": zero})
-
-
-def _zero(stage: int, cpu_ratio: str = "1") -> Result:
-    offload = {"device": "cpu", "pin_memory": True, "ratio": float(cpu_ratio)}
-    settings = {
-        "stage": stage,
-        "offload_optimizer": offload,
-        "overlap_comm": True,
-        "reduce_bucket_size": 2e8,
-    }
-    if stage == 3:
-        # Weights stay gathered, and the share of the state on the GPU is set in small groups.
-        settings |= {
-            "stage3_param_persistence_threshold": 1e12,
-            "stage3_max_live_parameters": 1e12,
-            "sub_group_size": 2e8,
-        }
-    return settings
-
-
-def _reflow(main_cores: str = "3") -> Result:
-    """The cores that are not kept for the main thread do the updates. Three is the default."""
-    return _zero(3) | {"reflow": {"main_thread_cores": int(main_cores)}}
-
-
-Factory = Callable[[nn.Module, int | None, int], Contender]
-NAMES = (
-    "compute, resident, no_runtime, gemini, fsdp2, twinmem_fsdp2, zero2, zero3[:CPU_RATIO], "
-    "reflow[:MAIN_CORES], "
-    "and each with [:CPU_SHARE]: twinmem, adamw8bit, bf16_moments, resident_activations, "
-    "save_on_cpu"
-)
-
-
-def by_name(name: str) -> Factory:
-    system, *option = name.split(":")
-
-    def twin(**options: Any) -> Factory:
-        return functools.partial(
-            managed, cpu_share=float(option[0]) if option else "auto", **options
-        )
-
-    factories: dict[str, Callable[[], Factory]] = {
-        "compute": lambda: compute_only,
-        "resident": lambda: resident,
-        "no_runtime": lambda: no_runtime,
-        "twinmem": twin,
-        "bf16_moments": lambda: twin(
-            optimizer_class=functools.partial(twinmem.optim.AdamW, moments_dtype=torch.bfloat16)
-        ),
-        "adamw8bit": lambda: twin(optimizer_class=twinmem.optim.AdamW8bit),
-        "resident_activations": lambda: twin(activations="resident"),
-        "save_on_cpu": lambda: twin(activations="resident", save_on_cpu=True),
-        "gemini": lambda: functools.partial(managed, policy="gemini", cpu_share=0.0),
-        "fsdp2": lambda: fsdp2,
-        "twinmem_fsdp2": lambda: twinmem_fsdp2,
-        "zero2": lambda: functools.partial(deepspeed, zero=_zero(2)),
-        "zero3": lambda: functools.partial(deepspeed, zero=_zero(3, *option)),
-        "reflow": lambda: functools.partial(deepspeed, zero=_reflow(*option)),
-    }
-    if system not in factories:
-        raise ValueError(f"{name} is none of {NAMES}")
-    return factories[system]()

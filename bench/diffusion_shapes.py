@@ -69,3 +69,11 @@ def flux_inputs(
         "txt_ids": torch.zeros(text_tokens, 3),
     }
     return {name: tensor.to(device, torch.bfloat16) for name, tensor in inputs.items()}
+
+
+def redraw(inputs: dict[str, torch.Tensor], seed: int) -> dict[str, torch.Tensor]:
+    """Fills in other images and prompts, on their device. The same seed gives the same ones."""
+    generator = torch.Generator(inputs["hidden_states"].device).manual_seed(seed)
+    for name in ("hidden_states", "encoder_hidden_states", "pooled_projections"):
+        inputs[name].normal_(generator=generator)
+    return inputs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import itertools
 import random
 import statistics
 from collections.abc import Callable, Iterator
@@ -15,7 +16,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import contenders
-import diffusion_shapes
+import harness
+import peers
 import shapes
 import twinmem
 from harness import Result, in_own_process, report, seconds_per_call, steady_seconds_of_calls
@@ -101,12 +103,12 @@ def settling(sizes: Sizes) -> Runs:
     return {"twinmem": lambda: _train(sizes, [shapes.batches(1, 2 * sizes.tokens, "cpu")] * 20, 14)}
 
 
-def _beside_link(model: nn.Module, limit_bytes: int, seconds: Callable[[], float]) -> Result:
-    """`seconds` times one pass. The link needs `link_seconds` for the weights that do not fit."""
+def _manage_beside_link(model: nn.Module, limit_bytes: int) -> Result:
+    """The link needs `link_seconds` in each pass for the weights that do not fit."""
     rate = _core.measure_link(twinmem.Device("auto"), 256 << 20)["h2d_bytes_per_second"]
     missing_bytes = sum(weight.nbytes for weight in model.parameters()) - limit_bytes
     twinmem.manage(model, model_data_limit=limit_bytes)
-    return {"pass_seconds": seconds(), "link_seconds": missing_bytes / rate}
+    return {"link_seconds": missing_bytes / rate}
 
 
 def _seconds_per_token(model: Any, tokens: int) -> float:
@@ -119,11 +121,8 @@ def _seconds_per_token(model: Any, tokens: int) -> float:
 def decoding(sizes: Sizes) -> Runs:
     def run() -> Result:
         model = shapes.llama(sizes.decoded, checkpointing=False).eval()
-        return _beside_link(
-            model,
-            sizes.decoded_limit_bytes,
-            lambda: [_seconds_per_token(model, tokens) for tokens in (8, 16)][-1],
-        )
+        link = _manage_beside_link(model, sizes.decoded_limit_bytes)
+        return link | {"pass_seconds": [_seconds_per_token(model, count) for count in (8, 16)][-1]}
 
     return {"twinmem": run}
 
@@ -147,28 +146,33 @@ def decoding_when_all_fits(sizes: Sizes) -> Runs:
     return {"twinmem": run}
 
 
-def diffusion(sizes: Sizes) -> Runs:
+def denoise(system: str, sizes: Sizes) -> Result:
+    """Passes of a FLUX shape: "twinmem", "resident" or one of `peers.GROUP_OFFLOADING`."""
+    # diffusers imports torchao if it is installed, which must wait until after the fork.
+    import diffusion_shapes
+
+    harness.use_expandable_segments()
+    model, inputs = diffusion_shapes.flux(sizes.flux), diffusion_shapes.flux_inputs(sizes.flux)
+    link = _manage_beside_link(model, sizes.flux_limit_bytes) if system == "twinmem" else {}
+    if system not in ("twinmem", "resident"):
+        model.enable_group_offload(torch.device("cuda"), **peers.GROUP_OFFLOADING[system])
+    seeds = itertools.count()
+
     @torch.no_grad()
-    def seconds_of(model: nn.Module) -> float:
-        inputs = diffusion_shapes.flux_inputs(sizes.flux)
-        return statistics.fmean(steady_seconds_of_calls(lambda: model(**inputs), 11)[6:])
+    def one_pass() -> None:
+        model(**diffusion_shapes.redraw(inputs, next(seeds)))
 
-    def managed() -> Result:
-        model = diffusion_shapes.flux(sizes.flux)
-        return _beside_link(model, sizes.flux_limit_bytes, lambda: seconds_of(model))
+    seconds_per_call(one_pass, 5)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return link | harness.summary(steady_seconds_of_calls(one_pass, 7)[2:])
 
-    def group_offloading() -> Result:
-        model = diffusion_shapes.flux(sizes.flux)
-        model.enable_group_offload(
-            torch.device("cuda"), num_blocks_per_group=1, use_stream=True, record_stream=True
-        )
-        torch.cuda.reset_peak_memory_stats()
-        return {
-            "pass_seconds": seconds_of(model),
-            "peak_device_bytes": torch.cuda.max_memory_allocated(),
-        }
 
-    return {"twinmem": managed, "group offloading": group_offloading}
+def diffusion(sizes: Sizes) -> Runs:
+    return {
+        "twinmem": functools.partial(denoise, "twinmem", sizes),
+        "group offloading": functools.partial(denoise, "blocks", sizes),
+    }
 
 
 JOBS = {

@@ -9,33 +9,37 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import gc
-import time
+import itertools
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-import peft
 import torch
 from torch import nn
 
+import harness
+import peers
 import shapes
 import twinmem
-from harness import Result, report
+from harness import Result, report, steady_seconds_of_calls
 
 RANK = 16
+WARMUP_STEPS, TIMED_STEPS = 4, 5
+FLUX_LIMIT_BYTES = 12 * 2**30
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     description: str
     model: nn.Module
-    loss: Callable[[], torch.Tensor]
+    #: Takes the step's number, and draws its batch from that.
+    loss: Callable[[int], torch.Tensor]
     limits: dict[str, Any]
-    timed_steps: int
 
 
 def flux_lora(device: torch.device, tiny: bool) -> Job:
     """torchao's int8 weights in every block, and adapters on the attention."""
+    import peft
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     import diffusion_shapes
@@ -52,17 +56,22 @@ def flux_lora(device: torch.device, tiny: bool) -> Job:
     model.enable_gradient_checkpointing()
     inputs = diffusion_shapes.flux_inputs(shape, 4, pixels, text_tokens, device)
     target = torch.randn_like(inputs["hidden_states"], dtype=torch.float32)
+
+    def loss(step: int) -> torch.Tensor:
+        sample = model(**diffusion_shapes.redraw(inputs, step)).sample
+        return nn.functional.mse_loss(sample.float(), target)
+
     return Job(
         f"LoRA on a FLUX-shaped {shape} with int8 weights, 4 images of {pixels} x {pixels}",
         model.train(),
-        lambda: nn.functional.mse_loss(model(**inputs).sample.float(), target),
-        {"model_data_limit": "400KiB"} if tiny else {"memory_limit": "12GiB"},
-        timed_steps=3,
+        loss,
+        {"model_data_limit": "400KiB"} if tiny else {"memory_limit": FLUX_LIMIT_BYTES},
     )
 
 
 def qlora(device: torch.device, tiny: bool) -> Job:
     """bitsandbytes' NF4 weights with nested scales, and adapters on every linear layer."""
+    import peft
     from bitsandbytes.nn import Linear4bit
 
     shape, tokens = ("tiny", 16) if tiny else ("8B", 8192)
@@ -80,12 +89,16 @@ def qlora(device: torch.device, tiny: bool) -> Job:
     for weight in adapters_of(model):
         weight.data = weight.data.bfloat16()
     (ids,) = shapes.batches(1, tokens, device)
+
+    def loss(step: int) -> Any:
+        ids.random_(base.config.vocab_size, generator=torch.Generator(device).manual_seed(step))
+        return model(ids, labels=ids).loss
+
     return Job(
         f"QLoRA on {shape}, {tokens} tokens",
         model.train(),
-        lambda: model(ids, labels=ids).loss,
+        loss,
         {"model_data_limit": "4040KiB" if tiny else "2GiB"},
-        timed_steps=5,
     )
 
 
@@ -96,33 +109,29 @@ def adapters_of(model: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in model.parameters() if weight.requires_grad]
 
 
+def adamw(job: Job) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(adapters_of(job.model), lr=1e-4, fused=True)
+
+
 def time_steps(
     job: Job, optimizer: torch.optim.Optimizer, device: twinmem.Device, warmup_steps: int
 ) -> Result:
-    losses = []
+    losses, numbers = [], itertools.count()
 
-    def seconds_per_step(count: int) -> float:
-        device.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            loss = job.loss()
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.detach())
-        device.synchronize()
-        return (time.perf_counter() - start) / count
+    def step() -> None:
+        loss = job.loss(next(numbers))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
 
     on_gpu = device.torch_device.type == "cuda"
-    first_seconds = [round(seconds_per_step(1), 4) for _ in range(warmup_steps)]
+    first_seconds = steady_seconds_of_calls(step, warmup_steps, on_gpu)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    return {
-        "step_seconds": seconds_per_step(job.timed_steps),
-        "timed_steps": job.timed_steps,
-        "first_seconds": first_seconds,
+    return harness.summary(steady_seconds_of_calls(step, TIMED_STEPS, on_gpu), on_gpu) | {
+        "first_seconds": [round(each, 4) for each in first_seconds],
         "losses": [loss.item() for loss in losses[:3]],
-        "peak_device_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
     }
 
 
@@ -144,8 +153,36 @@ def moves(runtime: twinmem.Runtime, count: int) -> Result:
         "steady": all(step.steady for step in steps),
         "stall_seconds": sum(step.stall_seconds for step in steps) / count,
         "peak_model_bytes": max(step.peak_model_bytes for step in steps),
-        "peak_host_bytes": runtime.totals.peak_host_bytes,
+        "pinned_bytes": runtime.totals.peak_host_bytes,
     }
+
+
+def time_managed(job: Job, device: twinmem.Device, warmup_steps: int) -> Result:
+    optimizer = adamw(job)
+    with twinmem.manage(job.model, optimizer, device, **job.limits) as runtime:
+        # A model that was loaded from files starts on the host.
+        runtime.suspend()
+        return time_steps(job, optimizer, device, warmup_steps) | moves(runtime, TIMED_STEPS)
+
+
+def set_up_pytorch() -> None:
+    harness.use_expandable_segments()
+    # cuDNN's attention gives FLUX gradients that are not finite, also without twinmem.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def measure_flux(system: str, tiny: bool) -> Result:
+    """For a process of its own: "twinmem", "resident" or one of `peers.GROUP_OFFLOADING`."""
+    set_up_pytorch()
+    device = twinmem.Device("cuda")
+    job = flux_lora(device.torch_device, tiny)
+    free_cache()
+    if system == "twinmem":
+        return time_managed(job, device, WARMUP_STEPS)
+    if system != "resident":
+        peers.offload_frozen_blocks(job.model, device.torch_device, system)
+        harness.cap(FLUX_LIMIT_BYTES)
+    return time_steps(job, adamw(job), device, 2)
 
 
 def compare(name: str, device: twinmem.Device, tiny: bool, warmup_steps: int) -> None:
@@ -159,20 +196,16 @@ def compare(name: str, device: twinmem.Device, tiny: bool, warmup_steps: int) ->
         "gpu": torch.cuda.get_device_name() if on_gpu else device.name,
     }
     free_cache()
-    resident = time_steps(job, torch.optim.AdamW(adapters, lr=1e-4, fused=True), device, 1)
+    resident = time_steps(job, adamw(job), device, 1)
     report("quantized", common | {"system": "resident"} | resident)
 
     with torch.no_grad():
         for weight, values in zip(adapters, start, strict=True):
             weight.copy_(values)
     free_cache()
-    optimizer = torch.optim.AdamW(adapters, lr=1e-4, fused=True)
-    with twinmem.manage(job.model, optimizer, device, **job.limits) as runtime:
-        # A model that was loaded from files starts on the host.
-        runtime.suspend()
-        result = time_steps(job, optimizer, device, warmup_steps) | moves(runtime, job.timed_steps)
-        result["of_resident"] = resident["step_seconds"] / result["step_seconds"]
-        report("quantized", common | {"system": "twinmem"} | job.limits | result)
+    result = time_managed(job, device, warmup_steps)
+    result["of_resident"] = resident["step_seconds"] / result["step_seconds"]
+    report("quantized", common | {"system": "twinmem"} | job.limits | result)
 
 
 def free_cache() -> None:
@@ -185,12 +218,9 @@ def main() -> int:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true", help="use shapes that only try the script")
-    parser.add_argument("--warmup-steps", type=int, default=4, help="twinmem's, before the timing")
+    parser.add_argument("--warmup-steps", type=int, default=WARMUP_STEPS, help="twinmem's")
     options = parser.parse_args()
-    # twinmem turns this on by itself, so the resident run gets it too.
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    # cuDNN's attention gives FLUX gradients that are not finite, also without twinmem.
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    set_up_pytorch()
     device, failures = twinmem.Device(options.device), 0
     for name in options.jobs:
         try:

@@ -74,11 +74,15 @@ def llama(
 
 
 def batches(
-    count: int, tokens: int, device: str | torch.device = "cuda", sequence: int = SEQUENCE
+    count: int,
+    tokens: int,
+    device: str | torch.device = "cuda",
+    sequence: int = SEQUENCE,
+    seed: int = 1,
 ) -> list[torch.Tensor]:
-    """The same token ids at each call, `tokens` to a batch. They suit every shape."""
+    """The same token ids for each seed, `tokens` to a batch. They suit every shape."""
     length = min(sequence, tokens)
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator().manual_seed(seed)
     vocabulary = min(shape.vocabulary for shape in SHAPES.values())
     ids = torch.randint(vocabulary, (count, tokens // length, length), generator=generator)
     return list(ids.to(device))

@@ -9,9 +9,10 @@ from torch.profiler import ProfilerActivity, profile
 from harness import seconds_per_call
 
 LANES = {"adam_update": "update", "HtoD": "to the GPU", "DtoH": "to the host", "": "model"}
+STEPS = 3
 
 
-def record(step: Callable[[], object], steps: int = 3) -> dict[str, list[list[float]]]:
+def record(step: Callable[[], object], steps: int = STEPS) -> dict[str, list[list[float]]]:
     """For each lane its busy stretches, as start and end in milliseconds."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         seconds_per_call(step, steps)

@@ -9,7 +9,6 @@ import argparse
 import dataclasses
 import functools
 import itertools
-import resource
 import statistics
 import tempfile
 import time
@@ -21,9 +20,12 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
+import contenders
+import harness
+import peers
 import shapes
 import twinmem
-from harness import Result, in_own_process, report
+from harness import Clock, Result, in_own_process, report
 
 SYSTEMS = {
     "plain": "the Trainer with no limit",
@@ -31,6 +33,8 @@ SYSTEMS = {
     "adamw": 'managed_trainer with "adamw"',
     "loop": "a plain loop with twinmem.optim.AdamW",
 }
+#: The Trainer with DeepSpeed's offload, under the same cap. These run only when they are named.
+DEEPSPEED = {"reflow:1": peers.reflow(main_cores=1), "zero2": peers.zero(2)}
 LR = 1e-5
 MAX_GRAD_NORM = 1.0
 MICRO_BATCHES = 2
@@ -40,13 +44,13 @@ IGNORED = -100
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    shape: str
-    device: str
-    limit_gib: float
-    sequence: int
-    warmup_steps: int
-    timed_steps: int
-    cpu_share: float | None
+    shape: str = "3B-wide"
+    device: str = "cuda"
+    limit_gib: float = 22
+    sequence: int = 1024
+    warmup_steps: int = 10
+    timed_steps: int = 10
+    cpu_share: float | None = None
 
     @property
     def steps(self) -> int:
@@ -75,28 +79,6 @@ def collate(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
     return {"input_ids": labels * mask, "attention_mask": mask, "labels": labels}
 
 
-class Clock:
-    """Marks the ends of steps, on a GPU by events, so that nothing waits in between."""
-
-    def __init__(self, on_gpu: bool) -> None:
-        self._on_gpu = on_gpu
-        self._marks: list[Any] = []
-
-    def mark(self) -> None:
-        if self._on_gpu:
-            self._marks.append(torch.cuda.Event(enable_timing=True))
-            self._marks[-1].record()
-        else:
-            self._marks.append(time.perf_counter())
-
-    def seconds(self) -> list[float]:
-        pairs = itertools.pairwise(self._marks)
-        if not self._on_gpu:
-            return [stop - start for start, stop in pairs]
-        torch.cuda.synchronize()
-        return [start.elapsed_time(stop) / 1e3 for start, stop in pairs]
-
-
 @dataclasses.dataclass
 class Run:
     mean_loss: float
@@ -110,12 +92,19 @@ def run_trainer(system: str, model: nn.Module, job: Workload, mark: Callable[[],
 
     class Marks(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
+            if system in DEEPSPEED:
+                harness.cap(job.limits["memory_limit"])
+                torch.cuda.reset_peak_memory_stats()
             mark()
 
-        on_step_end = on_train_begin
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            mark()
 
-    trainer_class, optim_args = Trainer, None
-    if system != "plain":
+    trainer_class, optim_args, deepspeed = Trainer, None, None
+    if system in DEEPSPEED:
+        contenders.one_rank()
+        deepspeed = peers.deepspeed_config(DEEPSPEED[system], ROWS, MICRO_BATCHES, LR, 0)
+    elif system != "plain":
         optimizer: Any = system
         trainer_class = twinmem.managed_trainer(Trainer, optimizer=optimizer, **job.limits)
         optim_args = None if job.cpu_share is None else f"cpu_share={job.cpu_share}"
@@ -130,6 +119,7 @@ def run_trainer(system: str, model: nn.Module, job: Workload, mark: Callable[[],
             lr_scheduler_type="constant",
             max_grad_norm=MAX_GRAD_NORM,
             optim_args=optim_args,
+            deepspeed=deepspeed,
             bf16=True,
             logging_steps=10,
             save_strategy="no",
@@ -174,8 +164,7 @@ def run_loop(_system: str, model: nn.Module, job: Workload, mark: Callable[[], N
 def measure(system: str, job: Workload) -> Result:
     start, on_gpu = time.perf_counter(), job.device == "cuda"
     if on_gpu:
-        # twinmem turns this on by itself.
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        harness.use_expandable_segments()
     # cuDNN's attention plans anew for each length, for up to 2 s.
     torch.backends.cuda.enable_cudnn_sdp(False)
     model = shapes.llama(job.shape, job.torch_device, sequence=job.sequence)
@@ -183,16 +172,10 @@ def measure(system: str, job: Workload) -> Result:
     run = (run_loop if system == "loop" else run_trainer)(system, model, job, clock.mark)
     seconds = clock.seconds()
     timed = seconds[job.warmup_steps :]
-    result = {
-        "step_seconds": statistics.fmean(timed),
+    result = harness.summary(timed, on_gpu) | {
         "stdev_seconds": statistics.pstdev(timed),
-        "each_seconds": [round(each, 4) for each in timed],
         "first_seconds": [round(each, 4) for each in seconds[: job.warmup_steps]],
         "mean_loss": run.mean_loss,
-        "peak_device_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
-        "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-        "h2d_bytes": 0,
-        "d2h_bytes": 0,
         "total_seconds": time.perf_counter() - start,
     }
     return result | (details(run.runtime, run.optimizer, job) if run.runtime else {})
@@ -218,19 +201,20 @@ def details(runtime: twinmem.Runtime, optimizer: twinmem.optim.AdamW, job: Workl
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
-    add("systems", nargs="*", help="; ".join(f"{name}: {what}" for name, what in SYSTEMS.items()))
-    add("--shape", choices=shapes.SHAPES, default="3B-wide")
-    add("--device", choices=("cuda", "emulated"), default="cuda", help="emulated only tries it out")
-    add("--limit-gib", type=float, default=22, help="the cap on PyTorch's allocator")
-    add("--sequence", type=int, default=1024, help="the most tokens in a row")
-    add("--warmup-steps", type=int, default=10)
-    add("--timed-steps", type=int, default=10)
+    names = SYSTEMS | dict.fromkeys(DEEPSPEED, "the Trainer with that offload of DeepSpeed's")
+    add("systems", nargs="*", help="; ".join(f"{name}: {what}" for name, what in names.items()))
+    add("--shape", choices=shapes.SHAPES)
+    add("--device", choices=("cuda", "emulated"), help="emulated only tries it out")
+    add("--limit-gib", type=float, help="the cap on PyTorch's allocator")
+    add("--sequence", type=int, help="the most tokens in a row")
+    add("--warmup-steps", type=int)
+    add("--timed-steps", type=int)
     add("--cpu-share", type=float, help="by default it is tuned")
     options = vars(parser.parse_args())
-    systems, job = options.pop("systems") or list(SYSTEMS), Workload(**options)
-    if unknown := set(systems) - SYSTEMS.keys():
+    systems, job = options.pop("systems", None) or list(SYSTEMS), Workload(**options)
+    if unknown := set(systems) - names.keys():
         parser.error(f"there is no system {', '.join(sorted(unknown))}")
     for system in systems:
         work = functools.partial(measure, system, job)
