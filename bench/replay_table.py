@@ -2,7 +2,8 @@
 
 Each model trains for a few steps with torch.optim.AdamW and gradient clipping. Its trace is then
 replayed at five limits. The exit code is 1 unless, in every row, `auto` has the shortest step and
-moves at most 1.15 times the lower bound.
+moves at most 1.15 times the lower bound. With --trace it replays those files instead, such as the
+ones that `run.py policies` records on a GPU.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ Loss = Callable[[torch.device], torch.Tensor]
 Row = dict[str, Any]
 
 SHARES = (0.1, 0.2, 0.35, 0.5, 0.7)
+#: For a trace that was recorded under a memory limit, the multiples of that limit.
+FACTORS = (1, 1.5, 2, 3)
 OTHERS = ("gemini", "lru", "const", "static", "cpu", "cuda")
 MOST_OVER_BOUND = 1.15
 
@@ -107,21 +110,31 @@ def record(name: str, device: str | twinmem.Device, scale: int, path: Path) -> N
         runtime.save_trace(path)
 
 
-def compare(name: str, trace: twinmem.Trace) -> Iterator[Row]:
+def limits(trace: twinmem.Trace) -> list[Row]:
+    """Limits of the kind that it was recorded under. Only a memory limit moves activations."""
+    if trace.model_data_limit_bytes is None:
+        lowest = trace.memory_limit_bytes
+        assert lowest is not None
+        return [{"memory_limit": int(factor * lowest)} for factor in FACTORS]
     model_bytes = trace.fixed_bytes + sum(tensor.bytes for tensor in trace.tensors)
-    for share in SHARES:
-        limit = int(share * model_bytes)
+    return [{"share": share, "model_data_limit": int(share * model_bytes)} for share in SHARES]
+
+
+def compare(name: str, trace: twinmem.Trace) -> Iterator[Row]:
+    """A policy that cannot keep a limit is left out of its row. If none can, there is no row."""
+    for row in limits(trace):
+        limit = {key: size for key, size in row.items() if key != "share"}
         results = {}
         for policy in ("auto", *OTHERS):
             with contextlib.suppress(twinmem.OutOfMemoryError):
-                results[policy] = twinmem.replay(trace, policy, model_data_limit=limit)
-        bound = twinmem.lower_bound_bytes(trace, model_data_limit=limit)
-        yield {
+                results[policy] = twinmem.replay(trace, policy, **limit)
+        if not results:
+            continue
+        auto = results["auto"]
+        yield row | {
             "model": name,
-            "share": share,
-            "model_data_limit": limit,
-            "lower_bound_bytes": bound,
-            "compute_seconds": sum(trace.period_seconds),
+            "lower_bound_bytes": twinmem.lower_bound_bytes(trace, **limit),
+            "compute_seconds": auto.step_seconds - auto.stall_seconds,
             "move_volume": {policy: each.move_volume for policy, each in results.items()},
             "step_seconds": {policy: each.step_seconds for policy, each in results.items()},
         }
@@ -132,19 +145,23 @@ def holds(row: Row) -> bool:
     return bool(lean and row["step_seconds"]["auto"] <= min(row["step_seconds"].values()))
 
 
-def print_table(rows: list[Row]) -> None:
-    print(
+def _cells(row: Row) -> list[str]:
+    steps, bound = row["step_seconds"], row["lower_bound_bytes"]
+    limit = f"{row['share']:.0%}" if "share" in row else twinmem.format_bytes(row["memory_limit"])
+    cells = [row["model"], limit, twinmem.format_bytes(bound)]
+    volumes = [row["move_volume"].get(policy) for policy in ("auto", "gemini")]
+    cells += [f"{each / bound:.2f}x" if bound and each is not None else "" for each in volumes]
+    best_other = min((each for policy, each in steps.items() if policy != "auto"), default=None)
+    times = (row["compute_seconds"], steps["auto"], steps.get("gemini"), best_other)
+    return cells + ["Does not fit" if each is None else f"{each * 1e3:.1f} ms" for each in times]
+
+
+def markdown(rows: list[Row]) -> str:
+    header = (
         "| Model | Limit | Lower bound | `auto` bytes | `gemini` bytes | Compute | `auto` step "
         "| `gemini` step | Best other step |\n|---|---|---|---|---|---|---|---|---|"
     )
-    for row in rows:
-        steps, bound = row["step_seconds"], row["lower_bound_bytes"]
-        best_other = min(seconds for policy, seconds in steps.items() if policy != "auto")
-        times = (row["compute_seconds"], steps["auto"], steps["gemini"], best_other)
-        cells = [row["model"], f"{row['share']:.0%}", twinmem.format_bytes(bound)]
-        cells += [f"{row['move_volume'][policy] / bound:.2f}x" for policy in ("auto", "gemini")]
-        cells += [f"{seconds * 1e3:.1f} ms" for seconds in times]
-        print("|", " | ".join(cells), "|")
+    return "\n".join([header, *(f"| {' | '.join(_cells(row))} |" for row in rows)])
 
 
 def main() -> int:
@@ -155,13 +172,14 @@ def main() -> int:
         "--scale", type=int, default=1, help="widens models and batches; 8 suits a GPU"
     )
     parser.add_argument("--traces", type=Path, help="keeps traces here, and reuses those it finds")
+    parser.add_argument("--trace", type=Path, nargs="+", default=[], help="files to replay")
     parser.add_argument("--json", action="store_true", help="print a list of objects")
     arguments = parser.parse_args()
-    rows: list[Row] = []
+    rows = [row for path in arguments.trace for row in compare(path.stem, twinmem.Trace.load(path))]
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.traces or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        for name in arguments.model or MODELS:
+        for name in arguments.model or ([] if arguments.trace else MODELS):
             path = folder / f"{name}.json"
             if not path.exists():
                 record(name, arguments.device, arguments.scale, path)
@@ -169,7 +187,7 @@ def main() -> int:
     if arguments.json:
         print(json.dumps(rows, indent=2))
     else:
-        print_table(rows)
+        print(markdown(rows))
     return int(not all(map(holds, rows)))
 
 
