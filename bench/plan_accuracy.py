@@ -1,4 +1,4 @@
-"""Sets the predictions of `twinmem plan` beside the results that train.py or compare.py printed."""
+"""Sets the predictions of `twinmem plan` beside the results that train.py printed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import twinmem
 from twinmem._tools.plan.cards import CARDS
 
 Result = dict[str, Any]
-#: The systems of contenders.py that `plan` predicts, with its name for their optimizers.
+#: The systems of systems.py that `plan` predicts, with its name for their optimizers.
 OPTIMIZERS: dict[str, Any] = {"twinmem": "adamw", "adamw8bit": "adamw8bit"}
 COLUMNS = ("Job", "Device: planned, measured", "RAM: planned, measured", "Step: planned, measured")
 

@@ -82,6 +82,19 @@ def machine() -> Result:
     }
 
 
+def floor_seconds(limit_gib: float, compute: Result, rates: Result) -> float:
+    """The least step time with fp32 state, from a run of "compute" and the rates of `machine`.
+
+    Exact clipping lets no update start before backward ends, and forward waits for the updates.
+    So what does not fit on the GPU by then is updated off it, during one forward at best.
+    """
+    count = compute["parameters"]
+    room = limit_gib * 2**30 - count * 2 * WEIGHT_BYTES
+    off_gpu = max(0.0, count - max(0.0, room) / STATE_BYTES)
+    forward, update = compute["forward_seconds"], off_gpu / rates["updates_per_second"]
+    return float(compute["step_seconds"] - forward + max(forward, update))
+
+
 def _path(cpu_share: float, count: int = 32, elements: int = 25 << 20) -> tuple[float, float]:
     """Steps with no forward or backward. Returns elements, and bytes each way, a second."""
     model = nn.ParameterList(
