@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import statistics
+import time
 from collections.abc import Callable
 
 import torch
@@ -47,9 +48,28 @@ def moves(count: int = 32, tensor_bytes: int = 64 << 20) -> Result:
     total_bytes = count * tensor_bytes
     assert manager.totals.h2d_bytes == manager.totals.d2h_bytes == len(rounds) * total_bytes
     rates = {name: total_bytes / statistics.median(r[name] for r in rounds[1:]) for name in calls}
-    return {f"{name}_gb_per_second": rate / 1e9 for name, rate in rates.items()} | {
-        f"{way}_ratio": rates[f"managed_{way}"] / rates[f"bare_{way}"] for way in ("h2d", "d2h")
-    }
+    waits = [
+        {name: _wait_behind(call, "h2d" in name) for name, call in calls.items()} for _ in range(5)
+    ]
+    return (
+        {f"{name}_gb_per_second": rate / 1e9 for name, rate in rates.items()}
+        | {f"{way}_ratio": rates[f"managed_{way}"] / rates[f"bare_{way}"] for way in ("h2d", "d2h")}
+        | {f"seconds_behind_{name}": statistics.median(w[name] for w in waits) for name in calls}
+    )
+
+
+def _wait_behind(copies: Callable[[], None], up: bool) -> float:
+    """How long a small copy on a stream of its own takes, once `copies` are queued the same way."""
+    on_host = torch.empty(32768, dtype=torch.uint8, pin_memory=True)
+    with torch.cuda.Stream() as stream:
+        on_device = on_host.cuda()
+    target, source = (on_device, on_host) if up else (on_host, on_device)
+    torch.cuda.synchronize()
+    copies()
+    start = time.perf_counter()
+    with stream:
+        target.copy_(source)
+    return time.perf_counter() - start
 
 
 def _stepper(model: nn.Module, tokens: int) -> tuple[torch.optim.Optimizer, Callable[[], None]]:

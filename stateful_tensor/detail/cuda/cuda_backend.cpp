@@ -27,6 +27,15 @@ namespace {
 namespace caching = c10::cuda::CUDACachingAllocator;
 using c10::cuda::CUDAGuard;
 
+// Note [Taking turns on the link]
+// ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+// A GPU's copy engine stays with one stream for as long as that has copies ready. The user's own
+// small copies, such as a batch going up or a loss coming down, would wait behind gigabytes of
+// twinmem's, and compute would wait with them. So each direction alternates between two CUDA
+// streams, of which each waits for the other. At every change the engine serves whoever else waits.
+// A change leaves the link idle for a moment, so a turn lasts some milliseconds.
+constexpr std::int64_t kTurnBytes = std::int64_t{256} << 20;
+
 void check(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
   std::ignore = cudaGetLastError();
@@ -91,6 +100,9 @@ class CudaBackend final : public Backend {
     // Ours alone: PyTorch's pool would hand the same streams to other users.
     for (std::size_t i = 1; i < kStreamCount; ++i) {
       check(cudaStreamCreateWithFlags(&streams_.at(i), cudaStreamNonBlocking), "cudaStreamCreate");
+    }
+    for (Turns& turns : turns_) {
+      check(cudaStreamCreateWithFlags(&turns.next, cudaStreamNonBlocking), "cudaStreamCreate");
     }
     streams_[0] = c10::cuda::getCurrentCUDAStream(index_).stream();
     handover_ = create_event(false);
@@ -260,7 +272,19 @@ class CudaBackend final : public Backend {
       record(handover_, on);
       synchronize(handover_);
     }
-    check(cudaMemcpyAsync(to, from, bytes, kind, stream(on)), "cudaMemcpyAsync");
+    Turns& turns = turns_.at(on == Stream::ToDevice ? 0 : 1);
+    for (std::int64_t done = 0; done < bytes; done += kTurnBytes) {
+      if (turns.bytes >= kTurnBytes) {
+        hand_over(stream(on), turns.next);
+        std::swap(streams_.at(static_cast<std::size_t>(on)), turns.next);
+        turns.bytes = 0;
+      }
+      const std::int64_t part = std::min(bytes - done, kTurnBytes);
+      check(cudaMemcpyAsync(static_cast<char*>(to) + done, static_cast<const char*>(from) + done,
+                            part, kind, stream(on)),
+            "cudaMemcpyAsync");
+      turns.bytes += part;
+    }
   }
 
   void run(Stream on, std::function<void()> work) override {
@@ -277,6 +301,13 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  /// The stream of one direction that is resting, and what the other has copied in its turn. See
+  /// Note [Taking turns on the link].
+  struct Turns {
+    cudaStream_t next = nullptr;
+    std::int64_t bytes = 0;
+  };
+
   void block_until(Event event) override {
     check(cudaEventSynchronize(as_cuda(event)), "cudaEventSynchronize");
   }
@@ -300,6 +331,7 @@ class CudaBackend final : public Backend {
   CudaRoom& room_;
   std::int64_t total_bytes_ = 0;
   std::array<cudaStream_t, kStreamCount> streams_{};
+  std::array<Turns, 2> turns_{};
   Event handover_ = nullptr;
   std::string bus_id_;
   std::int64_t asked_cap_bytes_ = 0;

@@ -24,6 +24,21 @@ def register(manager, *payloads):
     return tensors
 
 
+@pytest.mark.gpu
+def test_tensors_that_take_several_turns_on_the_link_arrive_whole(device):
+    def values(index):
+        return torch.arange(
+            index, index + 70_000_001, dtype=torch.int32, device=device.torch_device
+        )
+
+    manager = StatefulTensorManager(device)
+    tensors = register(manager, *map(values, range(2)))
+    for place in ("host", "device"):
+        for tensor in tensors:
+            tensor.move_to(place)
+    assert all(torch.equal(each.payload, values(index)) for index, each in enumerate(tensors))
+
+
 def test_states_and_payload_calls():
     tensor, other = StatefulTensor(name="w", kind="weight"), StatefulTensor()
     assert (tensor.state, tensor.payload, tensor.kind) == (TensorState.FREE, None, "weight")
