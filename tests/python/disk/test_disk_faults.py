@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import stat
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -122,10 +123,11 @@ def test_spill_files_are_private_and_have_no_name_that_a_kill_could_leave(device
     assert not spill_files(tmp_path)
 
 
-def test_only_a_folder_in_ram_gets_a_warning(device, tmp_path, capfd):
+@pytest.mark.parametrize("parent", [None, "/dev/shm"])
+def test_only_a_folder_in_ram_gets_a_warning(device, capfd, parent):
     mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
-    home = max(
-        (m for m in mounts if tmp_path.resolve().is_relative_to(m[1])), key=lambda m: len(m[1])
-    )
-    twinmem.manage(mlp(), None, device, disk=tmp_path).close()
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        above = [mount for mount in mounts if Path(folder).resolve().is_relative_to(mount[1])]
+        twinmem.manage(mlp(), None, device, disk=folder).close()
+    home = max(reversed(above), key=lambda mount: len(mount[1]))
     assert ("is in RAM" in capfd.readouterr().err) == (home[2] == "tmpfs")
