@@ -227,17 +227,21 @@ def offload_frozen_blocks(model: Any, device: torch.device, setting: str) -> Non
     opposite order. So each block is offloaded by itself.
     """
     from diffusers.hooks import apply_group_offloading
-    from peft.tuners.lora import LoraLayer
 
-    # It would put an adapter's old values back after each use, so it must not see them.
-    layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
-    adapters = [(layer.lora_A, layer.lora_B) for layer in layers]
-    for layer in layers:
-        layer.lora_A = layer.lora_B = None
+    # It would put an adapter's old values back after each use, and take a norm's weight away
+    # between recomputation and backward. So it must not see them, and they stay on the GPU.
+    hidden = [
+        (parent, name, child)
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if isinstance(child, nn.RMSNorm) or name in ("lora_A", "lora_B")
+    ]
+    for parent, name, _ in hidden:
+        setattr(parent, name, None)
     for block in (*model.transformer_blocks, *model.single_transformer_blocks):
         apply_group_offloading(block, device, **GROUP_OFFLOADING[setting])
-    for layer, pair in zip(layers, adapters, strict=True):
-        layer.lora_A, layer.lora_B = pair
+    for parent, name, child in hidden:
+        setattr(parent, name, child)
     # Each block has got a stream, and memory that one stream has freed is of no use to another.
     stream = torch.cuda.Stream()
     for module in model.modules():
