@@ -48,7 +48,7 @@ Runtime::Runtime(const ModelTensors& model, const ManageOptions& options)
   reader.check_index();
   core_->take_model(model);
   try {
-    reader.read_or_refer(pieces);
+    reader.read_or_refer(pieces, *core_);
   } catch (const std::exception&) {
     core_->close();
     throw;

@@ -108,7 +108,12 @@ void bind_contents(py::module_& module) {
            })
       .def("check", &CheckpointReader::check, "pieces"_a, "convert"_a, WithoutGil())
       .def("check_index", &CheckpointReader::check_index)
-      .def("read_or_refer", &CheckpointReader::read_or_refer, WithoutGil())
+      .def(
+          "read_or_refer",
+          [](CheckpointReader& reader, const std::vector<Piece>& pieces, Runtime& runtime) {
+            reader.read_or_refer(pieces, runtime.core());
+          },
+          WithoutGil())
       .def("read", &CheckpointReader::read, WithoutGil());
 }
 

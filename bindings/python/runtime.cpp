@@ -174,6 +174,8 @@ void bind_runtime(py::module_& module) {
             runtime.core().take_local_gradient(weight, gradient, is_new);
           },
           WithoutGil())
+      .def("check_room_beside_files",
+           [](Runtime& runtime) { runtime.core().check_room_beside_files(); })
       .def("mark_filled", [](Runtime& runtime) { runtime.core().mark_filled(); })
       .def("give_up_filling", [](Runtime& runtime) { runtime.core().give_up_filling(); })
       .def(

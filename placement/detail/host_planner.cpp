@@ -39,6 +39,7 @@ double HostPlanner::furthest_distance() const {
 
 double HostPlanner::distance(TensorId id) const {
   if (residency_.entry(id).pins > 0 || std::ranges::count(in_host_use_, id) > 0) return 0.5;
+  if (short_lived_.contains(id)) return 0.25;
   const ComputeList& guide = residency_.foresight().guide();
   if (!guide.trace()) {
     return static_cast<double>(1 + arrival_count_ -

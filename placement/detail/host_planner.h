@@ -63,6 +63,8 @@ class HostPlanner {
   /// Work that the trace does not show needs the tensor on the host, until the next adjustment.
   void note_host_use(TensorId id);
   void note_adjustment() { in_host_use_.clear(); }
+  /// Each payload of this tensor is freed soon after it is made, so writing it gains little room.
+  void note_short_life(TensorId id) { short_lived_.insert(id); }
   /// The tensor has left the RAM for the spill file.
   void note_spill(TensorId id) { spills_.insert(gap_of(id)); }
   /// Whether a tensor that has just left the device went on to the disk the last time that it left
@@ -81,6 +83,7 @@ class HostPlanner {
   std::vector<std::int64_t> arrivals_;
   std::int64_t arrival_count_ = 0;
   std::vector<TensorId> in_host_use_;
+  absl::flat_hash_set<TensorId> short_lived_;
   absl::flat_hash_set<std::pair<TensorId, std::int64_t>> spills_;
 };
 

@@ -138,7 +138,7 @@ def manage(
         if optimizer is not None:
             runtime.manage_optimizer(optimizer)
         with keeping_masters():
-            filler.fill()
+            filler.fill(core)
     except BaseException:
         runtime.close()
         raise

@@ -242,7 +242,14 @@ void Restoration::reserve() {
 }
 
 void Restoration::read() {
+  const auto in_own_file = [](const at::Tensor& values) {
+    const Lock lock;
+    const Managed found = locate(values);
+    return found && found.engine->own_file(found.id) != nullptr;
+  };
   for (const Piece& piece : model_pieces_) {
+    // A frozen weight that was written again would need room in the spill file.
+    if (in_own_file(piece.values) && reader_.has_same_bytes(piece)) continue;
     // An optimizer that keeps more precision than the weight must hear of the write.
     if (!masters_kept_ && !with_state_.contains(key_of(piece.values))) {
       const Lock lock;

@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <cstring>
 
 #include <absl/strings/str_join.h>
 
 #include <twinmem/runtime/detail/checkpoint/reader.h>
 #include <twinmem/runtime/detail/checkpoint/streaming.h>
 #include <twinmem/runtime/detail/engine/engine.h>
+#include <twinmem/runtime/detail/model/runtime_core.h>
 #include <twinmem/stateful_tensor/detail/base/fail.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 
@@ -208,32 +210,55 @@ void CheckpointReader::read_range(const StoredTensor& tensor, std::int64_t first
   }
 }
 
-bool CheckpointReader::refer(const Piece& piece) {
+bool CheckpointReader::refer_to_file(const Piece& piece) {
   const at::Tensor& values = piece.values;
   const StoredTensor& stored = *find(piece).at(0);
-  if (stored.parts.size() != 1 || stored.type.dtype != values.scalar_type() ||
-      values.numel() != stored.type.numel() || !values.is_contiguous() || values.is_conj() ||
+  const auto part = std::ranges::find_if(stored.parts, [&](const StoredPart& each) {
+    return each.begin <= piece.begin && piece.begin + values.numel() <= each.end;
+  });
+  if (part == stored.parts.end() || stored.type.dtype != values.scalar_type() ||
+      values.storage_offset() != 0 || !values.is_contiguous() || values.is_conj() ||
       values.is_neg()) {
     return false;
   }
-  const StoredPart& part = stored.parts.front();
-  const OpenFile& source = open(part.file);
-  const std::int64_t offset = source.entries.at(part.key).offset_bytes;
+  // What follows a share in its storage is padding, which may hold anything.
+  const bool is_share = values.numel() < stored.type.numel();
+  const auto bytes =
+      static_cast<std::int64_t>(is_share ? values.storage().nbytes() : values.nbytes());
+  const OpenFile& source = open(part->file);
+  const std::int64_t offset = source.entries.at(part->key).offset_bytes +
+                              (piece.begin - part->begin) * values.element_size();
+  if (offset % values.element_size() != 0 || offset + bytes > source.file.size()) return false;
   const Lock lock;
   const Managed found = locate(values);
-  if (!found || !found.engine->has_disk() || offset % values.element_size() != 0) return false;
-  std::shared_ptr<DiskFile>& file = disk_files_[part.file];
+  if (!found || !found.engine->has_disk()) return false;
+  std::shared_ptr<DiskFile>& file = disk_files_[part->file];
   if (!file) file = DiskFile::reopen(source.file.descriptor(), source.file.path());
   count_write(values);
-  return found.engine->take_disk_copy(
-      values.storage(),
-      std::make_shared<DiskCopy>(file, offset, static_cast<std::int64_t>(values.nbytes())));
+  return found.engine->take_disk_copy(values.storage(),
+                                      std::make_shared<DiskCopy>(file, offset, bytes));
 }
 
-void CheckpointReader::read_or_refer(const std::vector<Piece>& pieces) {
+void CheckpointReader::read_or_refer(const std::vector<Piece>& pieces, RuntimeCore& runtime) {
+  std::vector<Piece> rest;
   for (const Piece& piece : pieces) {
-    if (!refer(piece)) read({piece});
+    if (!refer_to_file(piece)) rest.push_back(piece);
   }
+  runtime.check_room_beside_files();
+  read(rest);
+}
+
+bool CheckpointReader::has_same_bytes(const Piece& piece) {
+  const StoredTensor& stored = *find(piece).at(0);
+  if (stored.type.dtype != piece.values.scalar_type()) return false;
+  bool same = true;
+  stream_out(piece.values, [&](const at::Tensor& slice, std::int64_t first) {
+    if (!same) return;
+    const at::Tensor saved = staging_tensor(slice.numel(), stored.type.dtype);
+    read_range(stored, piece.begin + first, saved);
+    same = std::memcmp(saved.data_ptr(), slice.data_ptr(), slice.nbytes()) == 0;
+  });
+  return same;
 }
 
 void CheckpointReader::read(const std::vector<Piece>& pieces) {

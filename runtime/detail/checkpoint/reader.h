@@ -12,6 +12,7 @@
 namespace twinmem::detail {
 
 class DiskFile;
+class RuntimeCore;
 
 /// The first few of `names` for a message, and how many more there are.
 std::string some_of(std::vector<std::string> names);
@@ -45,9 +46,11 @@ class TWINMEM_API CheckpointReader {
   void check_index() const;
   /// Writes into pieces that passed the check.
   void read(const std::vector<Piece>& pieces);
-  /// The same, but a tensor whose runtime has a disk takes the file for its disk copy where the
-  /// bytes are the same. It is then read as it is needed, and never written.
-  void read_or_refer(const std::vector<Piece>& pieces);
+  /// The same, but if `runtime` has a disk, a tensor whose bytes lie in a row in one file takes
+  /// that for its disk copy. It is then read as it is needed, and never written.
+  void read_or_refer(const std::vector<Piece>& pieces, RuntimeCore& runtime);
+  /// Whether reading a piece that passed the check would change nothing.
+  bool has_same_bytes(const Piece& piece);
   /// Fills a flat CPU tensor of the stored type with checked elements, from `first` on.
   void read_items(const std::string& section, const std::string& name, std::int64_t first,
                   const at::Tensor& items) {
@@ -68,7 +71,7 @@ class TWINMEM_API CheckpointReader {
   void check_part(const StoredTensor& tensor, const StoredPart& part);
   void check_tie(const Piece& piece, const StoredTensor& first, const StoredTensor& second);
   std::string checksum_of(const StoredTensor& tensor, const StoredPart& part);
-  bool refer(const Piece& piece);
+  bool refer_to_file(const Piece& piece);
   void read_range(const StoredTensor& tensor, std::int64_t first, const at::Tensor& slice);
 
   std::string origin_;

@@ -65,6 +65,12 @@ const DiskCopy* Engine::shown_disk_copy(TensorId id) const {
   return block.shows_device() || block.has_host_copy() ? nullptr : block.disk_copy().get();
 }
 
+const DiskFile* Engine::own_file(TensorId id) const {
+  const Block* block = transfers_.block(id);
+  const DiskCopy* copy = block != nullptr ? block->disk_copy().get() : nullptr;
+  return copy != nullptr && !copy->file().is_spill() ? &copy->file() : nullptr;
+}
+
 c10::Storage Engine::leave_on_disk(const c10::Storage& storage) {
   await_turn();
   Block& block = *Block::of(storage);

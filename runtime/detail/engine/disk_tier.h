@@ -81,6 +81,7 @@ class DiskTier {
   bool reserve_spare_room(TensorId id);
   void note_fetch(TensorId id) { leaving_.erase(id); }
   void note_write_back(TensorId id) { leaving_.insert(id); }
+  void note_short_life(TensorId id) { planner_.note_short_life(id); }
   void before_eviction(TensorId id);
   void after_eviction(TensorId id);
   void after_adjustment();

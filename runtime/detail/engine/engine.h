@@ -272,6 +272,16 @@ class Engine final : public BlockOwner,
   bool take_disk_copy(const c10::Storage& storage, std::shared_ptr<DiskCopy> copy);
   /// The disk copy that a tensor's storages point into, or null.
   [[nodiscard]] const DiskCopy* shown_disk_copy(TensorId id) const;
+  /// Makes a tensor that is always freed soon the last to go to the disk, if there is one.
+  void expect_short_life(TensorId id) {
+    if (has_disk()) transfers_.disk()->note_short_life(id);
+  }
+  /// The file of the user's that has a tensor's values, or null.
+  [[nodiscard]] const DiskFile* own_file(TensorId id) const;
+  /// False for a tensor that came from the meta device and has not been written yet.
+  [[nodiscard]] bool has_values(TensorId id) const {
+    return transfers_.block(id)->visible_data() != nullptr;
+  }
   /// Whether the machine can spare `bytes` of RAM and keep a margin.
   [[nodiscard]] bool can_spare_ram(std::int64_t bytes) const {
     return bytes <= transfers_.arena().spare_bytes();

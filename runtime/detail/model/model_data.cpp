@@ -90,7 +90,7 @@ void ModelData::check(const ModelTensors& model) const {
   std::int64_t total_bytes = buffer_bytes;
   buffer_bytes += engine_.usage().fixed_bytes;
   std::int64_t host_bytes = 0;
-  std::int64_t stored_bytes = frozen_unfilled_bytes_;
+  std::int64_t stored_bytes = stored(true).stored_bytes;
   std::int64_t largest_bytes = 0;
   std::string largest;
   for (const AliasGroup& aliases : alias_groups(model.weights)) {
@@ -130,6 +130,19 @@ void ModelData::end_loading(bool filled) {
   for (const auto& [tensor, former] : std::exchange(unfilled_, {})) {
     if (!filled) assign_data(tensor, former);
   }
+}
+
+Growth ModelData::stored(bool only_frozen) const {
+  Growth found;
+  for (const Streamed& each : streamed_) {
+    found.largest_bytes = std::max(found.largest_bytes, each.bytes);
+    if (each.in_own_file && (each.frozen || !only_frozen)) found.stored_bytes += each.bytes;
+  }
+  return found;
+}
+
+void ModelData::count_stored() {
+  for (Streamed& each : streamed_) each.in_own_file = engine_.own_file(each.id) != nullptr;
 }
 
 bool ModelData::holds(const at::Tensor& tensor) const {
@@ -175,9 +188,12 @@ void ModelData::take_weights(const std::vector<NamedTensor>& weights) {
       continue;
     }
     const at::Tensor& first = aliases.tensors[0]->tensor;
-    if (first.is_meta() && !first.requires_grad()) frozen_unfilled_bytes_ += aliases.bytes();
     const bool was_on_gpu = first.is_cuda();
+    const bool had_no_values = first.is_meta();
     take_copy(aliases, TensorKind::Weight);
+    if (had_no_values) {
+      streamed_.push_back({locate(first).id, aliases.bytes(), !first.requires_grad()});
+    }
     // Free the fixed segment that the weight was in, so that later copies use expandable ones.
     if (was_on_gpu && aliases.bytes() >= kLeastSegmentBytes) {
       auto* cache = dynamic_cast<c10::DeviceAllocator*>(engine_.backend().allocator());

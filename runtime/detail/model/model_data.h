@@ -55,13 +55,23 @@ class ModelData {
   void review_views();
   /// Where the first weights were when they were taken.
   [[nodiscard]] c10::Device origin() const { return origin_; }
-  /// The frozen weights that came without values, and so are likely to have a file of their own.
-  [[nodiscard]] std::int64_t frozen_unfilled_bytes() const { return frozen_unfilled_bytes_; }
+  [[nodiscard]] bool loading() const { return !unfilled_.empty(); }
+  /// The weights that came without values and are read from files of their own. Until
+  /// `count_stored`, all that came without values are taken to be.
+  [[nodiscard]] Growth stored(bool only_frozen) const;
+  void count_stored();
 
  private:
   struct Record {
     WeakTensor tensor;
     std::string name;
+  };
+
+  struct Streamed {
+    TensorId id = 0;
+    std::int64_t bytes = 0;
+    bool frozen = false;
+    bool in_own_file = true;
   };
 
   void remember_model_tensor(const NamedTensor& named);
@@ -76,7 +86,7 @@ class ModelData {
   /// Tensors that wait for their values, each with its former self on the meta device.
   std::vector<std::pair<at::Tensor, at::Tensor>> unfilled_;
   FlatBuffers flat_buffers_;
-  std::int64_t frozen_unfilled_bytes_ = 0;
+  std::vector<Streamed> streamed_;
   bool warned_of_views_ = false;
   std::size_t records_after_purge_ = 0;
   c10::Device origin_ = c10::kCPU;

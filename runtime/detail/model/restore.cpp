@@ -1,4 +1,8 @@
+#include <set>
+#include <string>
+
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <absl/container/flat_hash_map.h>
 
 #include <twinmem/runtime/detail/engine/spilled_storages.h>
@@ -6,6 +10,8 @@
 #include <twinmem/runtime/detail/torch/key.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
+#include <twinmem/stateful_tensor/detail/host/disk_file.h>
+#include <twinmem/stateful_tensor/detail/torch/internals.h>
 #include <twinmem/stateful_tensor/detail/torch/tensors.h>
 
 namespace twinmem::detail {
@@ -37,8 +43,24 @@ c10::Storage plain_copy(Engine& engine, const c10::Storage& old, c10::Device tar
   return plain;
 }
 
+/// Empty if the storage never got values, or if they went with a file that the user has changed.
+c10::Storage copy_of_values(Engine& engine, const c10::Storage& old, c10::Device target,
+                            std::set<std::string>& changed_files) {
+  const Managed found = locate(old);
+  if (found && !found.engine->has_values(found.id)) return {};
+  try {
+    return plain_copy(engine, old, target);
+  } catch (const DiskError&) {
+    const DiskFile* file = found ? found.engine->own_file(found.id) : nullptr;
+    if (file == nullptr || !file->changed()) throw;
+    changed_files.insert(file->path());
+    return {};
+  }
+}
+
 /// Returns the bytes that were copied.
-std::int64_t restore(Engine& engine, const std::vector<at::Tensor>& sharers, c10::Device target) {
+std::int64_t restore(Engine& engine, const std::vector<at::Tensor>& sharers, c10::Device target,
+                     std::set<std::string>& changed_files) {
   const Lock lock;
   const c10::Storage old = sharers.front().storage();
   const auto bytes = static_cast<std::int64_t>(old.nbytes());
@@ -46,7 +68,14 @@ std::int64_t restore(Engine& engine, const std::vector<at::Tensor>& sharers, c10
   const bool emulated = old.device().is_cpu() && engine.backend().owns(old.data_ptr());
   const bool elsewhere = old.device() != engine.backend().torch_device();
   if (!managed && !emulated && (elsewhere || old.device() == target)) return 0;
-  const c10::Storage plain = plain_copy(engine, old, target);
+  const c10::Storage plain = copy_of_values(engine, old, target, changed_files);
+  if (!plain) {
+    for (const at::Tensor& tensor : sharers) {
+      assign_data(tensor, at::empty_strided(tensor.sizes(), tensor.strides(),
+                                            tensor.options().device(c10::kMeta)));
+    }
+    return 0;
+  }
   if (old.device() == target) {
     // The storage stays the same object, so views and state dicts follow.
     old.set_data_ptr_noswap(plain.set_data_ptr({}));
@@ -70,13 +99,19 @@ void restore_tensors(Engine& engine, const std::vector<at::Tensor>& tensors, c10
     }
   }
   std::int64_t untrimmed_bytes = 0;
+  std::set<std::string> changed_files;
   for (const auto& [storage, sharers] : by_storage) {
-    untrimmed_bytes += restore(engine, sharers, target);
+    untrimmed_bytes += restore(engine, sharers, target, changed_files);
     for (const at::Tensor& tensor : sharers) set_key(tensor, false);
     if (untrimmed_bytes < kTrimBytes) continue;
     const Lock lock;
     engine.trim_host();
     untrimmed_bytes = 0;
+  }
+  for (const std::string& path : changed_files) {
+    log(LogLevel::Warning, path,
+        " has changed, so close() leaves the weights that were only there ",
+        "on the meta device, without values");
   }
 }
 

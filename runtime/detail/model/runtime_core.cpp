@@ -125,8 +125,19 @@ void RuntimeCore::remember(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& tensor : tensors) data_.remember(tensor, data_.name_of(tensor));
 }
 
+void RuntimeCore::check_room_beside_files() {
+  const Lock lock;
+  if (!engine_->has_disk()) return;
+  data_.count_stored();
+  const Growth stored = data_.stored(training_growth_.has_value());
+  Growth growth = training_growth_.value_or(stored);
+  growth.stored_bytes = stored.stored_bytes;
+  engine_->check_total(growth);
+}
+
 void RuntimeCore::mark_filled() {
   const Lock lock;
+  training_growth_.reset();
   data_.end_loading(true);
 }
 
@@ -138,8 +149,9 @@ void RuntimeCore::check_training(const Growth& growth, std::int64_t op_bytes,
   engine_->check_limit(needed, text("one op of the optimizer needs ", format_bytes(needed),
                                     " to update ", data_.name_of(weight)));
   Growth beside_files = growth;
-  beside_files.stored_bytes = data_.frozen_unfilled_bytes();
+  beside_files.stored_bytes = data_.stored(true).stored_bytes;
   engine_->check_total(beside_files);
+  if (data_.loading()) training_growth_ = growth;
   engine_->expect_growth(growth.bytes);
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -52,6 +53,9 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   /// Takes in more tensors, and passes over those that it has. If it throws, no value is lost, and
   /// it can be called again.
   void take_more(const ModelTensors& more);
+  /// `take_model` takes the weights without values to need no room on the disk. Call this once it
+  /// is known which are read from files of their own. It throws unless the others will fit.
+  void check_room_beside_files();
   void mark_filled();
   /// Returns the tensors that still wait for their values to the meta device.
   void give_up_filling();
@@ -158,6 +162,8 @@ class TWINMEM_API RuntimeCore : public std::enable_shared_from_this<RuntimeCore>
   std::weak_ptr<Distribution> distribution_;
   Gate gate_;
   std::thread::id trainer_ = std::this_thread::get_id();
+  /// What an optimizer will add to a model that still waits for its values.
+  std::optional<Growth> training_growth_;
   std::int64_t weight_bytes_ = 0;
   std::int64_t gradients_arrived_ = 0;
   bool closed_ = false;

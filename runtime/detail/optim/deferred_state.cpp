@@ -37,6 +37,10 @@ std::vector<StateTensor> given_parts(const Slot& slot, const WeightState& state)
     if (part.is_moment()) moments.emplace_back(part.key);
     complete = complete && (given.defined() || !part.is_moment());
     if (!given.defined()) continue;
+    if (given.layout() != c10::kStrided || given.key_set().has(c10::DispatchKey::Python)) {
+      fail<InvalidArgumentError>("the ", part.key, " of ", slot.name(),
+                                 " must be a plain, dense tensor");
+    }
     if (const auto shape = given_shape(slot, part); given.sizes() != shape) {
       fail<InvalidArgumentError>("the state for ", slot.name(), " has the shape [",
                                  absl::StrJoin(given.sizes(), ", "), "], not [",

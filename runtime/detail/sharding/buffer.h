@@ -76,6 +76,7 @@ class Buffer {
   void in_flight(RankGroup::Wait wait) { wait_ = std::move(wait); }
   /// Waits for its collective, if it has one, and unpins it.
   void release();
+  void expect_short_life() { home_.engine.expect_short_life(id_); }
   /// Points `storage` into it, for as long as the buffer lives.
   void bind(const c10::Storage& storage, std::int64_t offset_bytes);
 

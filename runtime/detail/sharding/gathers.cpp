@@ -62,6 +62,7 @@ bool Gathers::current(int chunk) const {
 std::unique_ptr<Buffer> Gathers::fill(int chunk) {
   const Chunk& planned = model_.chunks[chunk];
   auto buffer = std::make_unique<Buffer>(home_, planned.name, TensorKind::Other, planned.bytes);
+  if (!keep_gathered_) buffer->expect_short_life();
   const at::Tensor elements = buffer->elements(planned.type, Access::Write);
   std::vector<at::Tensor> parts;
   std::vector<at::Tensor> shares;

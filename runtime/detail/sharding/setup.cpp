@@ -86,7 +86,7 @@ void check_all_filled(const ModelTensors& model) {
 
 /// The Parameters must show their shares.
 void read_shares(const std::filesystem::path& path, const ModelTensors& model,
-                 const ShardedWeights& weights) {
+                 const ShardedWeights& weights, RuntimeCore& runtime) {
   CheckpointReader reader(path);
   std::vector<Piece> pieces = model_pieces(model);
   for (Piece& piece : pieces) {
@@ -97,7 +97,7 @@ void read_shares(const std::filesystem::path& path, const ModelTensors& model,
   }
   reader.check(pieces, true);
   reader.check_index();
-  reader.read(pieces);
+  reader.read_or_refer(pieces, runtime);
 }
 
 at::Tensor cut_share(const ShardedWeight& weight, const at::Tensor& values) {
@@ -159,7 +159,7 @@ Sharded shard_model(const ModelTensors& model, std::unique_ptr<RankGroup> group,
       check_room(sharded.local->core().engine(), *weights);
     });
     if (files) {
-      group->agree(kDoing, [&] { read_shares(*files, model, *weights); });
+      group->agree(kDoing, [&] { read_shares(*files, model, *weights, sharded.local->core()); });
       sharded.local->core().mark_filled();
     }
     const Sharder::Options chosen{sharding.keep_gathered, sharding.same_path,

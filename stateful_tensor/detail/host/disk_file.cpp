@@ -160,8 +160,12 @@ void DiskFile::fail_damaged() const {
   fail_io(false, "what came back differs from what was there before");
 }
 
+bool DiskFile::changed() const {
+  return !is_spill_ && stamp_of(descriptor_) != std::pair(size_bytes_, modified_nanoseconds_);
+}
+
 void DiskFile::check_unchanged() const {
-  if (is_spill_ || stamp_of(descriptor_) == std::pair(size_bytes_, modified_nanoseconds_)) return;
+  if (!changed()) return;
   fail<DiskError>(path_, " has changed, but weights are still read from it. Leave the files of ",
                   "weights= as they are until close(), or replace them by renaming others");
 }

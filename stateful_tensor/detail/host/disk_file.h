@@ -36,7 +36,8 @@ class DiskFile {
   /// These two take at most a piece. They return the checksum of the bytes, which is never zero.
   std::uint64_t read(std::int64_t offset, char* data, std::int64_t bytes) const;
   std::uint64_t write(std::int64_t offset, const char* data, std::int64_t bytes) const;
-  /// Throws if this is the user's file, and it was written since it was opened.
+  /// Whether this is the user's file, and it was written since it was opened.
+  [[nodiscard]] bool changed() const;
   void check_unchanged() const;
   [[noreturn]] void fail_damaged() const;
 

@@ -166,6 +166,34 @@ def test_lora_on_a_streamed_model(device, tmp_path):
         assert_same_bits(snapshot(model, optimizer), snapshot(plain, plain_optimizer))
 
 
+@pytest.mark.parametrize("whole", [True, False], ids=["PeftModel", "its base"])
+@pytest.mark.parametrize("saver", ["transformers", "twinmem"])
+def test_adapters_may_be_added_before_the_weights_are_streamed(device, tmp_path, whole, saver):
+    from peft import LoraConfig, get_peft_model
+
+    def adapted(**options):
+        config = LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["norm"], **options)
+        model = on_meta(lambda: get_peft_model(llama(), config))
+        return model if whole else model.get_base_model()
+
+    plain = llama()
+    nn.init.normal_(plain.model.norm.weight)
+    if saver == "transformers":
+        plain.save_pretrained(tmp_path)
+    else:
+        with twinmem.manage(plain, device=device) as rt:
+            rt.save(tmp_path)
+    model, tokens = adapted(), torch.arange(8, device=TORCH_DEVICE)[None]
+    with pytest.raises(twinmem.InvalidArgumentError, match=r"lacks .*lora_A.*init=True"):
+        twinmem.manage(model, device=device, weights=tmp_path)
+    with twinmem.manage(model, device=device, weights=tmp_path, init=True):
+        assert model(tokens).logits.equal(plain.to(TORCH_DEVICE)(tokens).logits)
+        assert all(w.any() for name, w in model.named_parameters() if "lora_A" in name)
+    # DoRA starts from the norms of the base weights, which PEFT took before they had values.
+    with pytest.raises(twinmem.InvalidArgumentError, match=r"nothing gave values to .*magnitude"):
+        twinmem.manage(adapted(use_dora=True), device=device, weights=tmp_path, init=True)
+
+
 def test_a_new_head_needs_init(device, tmp_path):
     base = llama(tie_word_embeddings=False).model
     base.save_pretrained(tmp_path)

@@ -6,9 +6,12 @@ import os
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 import twinmem
-from support import TORCH_DEVICE, assert_same_bits, mlp, mlp_loss, snapshot, weight_bytes
+from ranks import on_ranks
+from support import DEVICE, TORCH_DEVICE, assert_same_bits, mlp, mlp_loss, snapshot, weight_bytes
 from twins import deferred_adamw, steps
 
 LIMITS = {"model_data_limit": "96KiB", "host_limit": "64KiB"}
@@ -75,6 +78,58 @@ def test_weights_of_another_dtype_are_converted_and_spilled(device, path):
         assert_same_bits(snapshot(model), snapshot(mlp(24).bfloat16()))
 
 
+def test_converted_weights_without_room_are_refused_with_the_room_that_will_do(device, path):
+    with pytest.raises(twinmem.DiskError, match="The disk needs at least") as raised:
+        loaded(device, path, torch.float64, disk_limit="4KiB")
+    least = int(str(raised.value).split()[-2])
+    model, rt = loaded(device, path, torch.float64, disk_limit=least)
+    with rt:
+        assert_same_bits(snapshot(model), snapshot(mlp(24).double()))
+
+
+def test_a_load_writes_only_the_frozen_weights_that_differ(device, path):
+    model, rt = loaded(device, path, disk_limit="64KiB")
+    with rt:
+        rt.save(path.parent / "checkpoint")
+        rt.load(path.parent / "checkpoint")
+        assert rt.totals.disk_written_bytes == 0
+        other = mlp(24).requires_grad_(False)
+        other[20][0].weight[-1, -1] += 1
+        save_file(other.state_dict(), path.parent / "other.safetensors")
+        rt.load(path.parent / "other.safetensors")
+        assert_same_bits(snapshot(model), snapshot(other))
+
+
+def sharded(group, path, by_fsdp, dtype=torch.float32, **options):
+    with torch.device("meta"):
+        model = mlp(24).to(dtype).requires_grad_(False)
+    if by_fsdp:
+        for module in (*model, model):
+            fully_shard(module, mesh=DeviceMesh.from_group(group, TORCH_DEVICE.type))
+    else:
+        options |= {"process_group": group, "sharding": twinmem.Sharding(chunk_size="17KiB")}
+    options |= {"model_data_limit": "64KiB", "host_limit": "64KiB"}
+    return model, twinmem.manage(model, None, DEVICE, weights=path, disk=path.parent, **options)
+
+
+def reads_shares(group, path, by_fsdp):
+    expected = loss(mlp(24).to(TORCH_DEVICE))
+    model, rt = sharded(group, path, by_fsdp, disk_limit="32KiB")
+    with rt:
+        for _ in range(3):
+            assert loss(model) == expected
+            rt.end_iteration()
+        assert rt.last_iteration.disk_read_bytes > 0
+        assert rt.totals.disk_written_bytes == 0
+    with pytest.raises(twinmem.DiskError, match="The disk needs at least"):
+        sharded(group, path, by_fsdp, torch.float64, disk_limit="4KiB")
+
+
+@pytest.mark.parametrize("by_fsdp", [False, True])
+def test_frozen_shares_are_read_from_the_files_too(path, by_fsdp):
+    on_ranks(3, reads_shares, path, by_fsdp)
+
+
 @pytest.mark.parametrize("how", ["removed", "replaced", "touched"])
 def test_some_changes_of_the_file_are_harmless(device, path, how):
     model, rt = loaded(device, path)
@@ -107,3 +162,16 @@ def test_other_changes_are_a_named_error(device, path, how, read_before):
         path.write_bytes(before)
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
         assert loss(model) == expected
+
+
+def test_close_works_after_the_file_is_overwritten(device, path, capfd):
+    model, rt = loaded(device, path)
+    loss(model)
+    path.write_bytes(bytes(path.stat().st_size))
+    os.utime(path, (1, 1))
+    rt.close()
+    assert rt.closed
+    assert "on the meta device, without values" in capfd.readouterr().err
+    kept = {name: weight for name, weight in model.state_dict().items() if not weight.is_meta}
+    assert 0 < len(kept) < len(model.state_dict())
+    assert_same_bits(kept, {name: mlp(24).state_dict()[name] for name in kept})

@@ -17,7 +17,7 @@ from torch import nn
 import twinmem
 from ranks import World, on_ranks
 from sharded_twins import Twins, assert_close, loss_of, net, tokens
-from support import DEVICE, TORCH_DEVICE, assert_same_bits, mlp
+from support import DEVICE, TORCH_DEVICE, assert_same_bits, llama, mlp
 from twinmem._sharding.node import gpu_of_rank
 
 
@@ -48,6 +48,18 @@ def fills(group, path):
         twinmem.manage(model, device=DEVICE, init=True, process_group=process_group).close()
         results.append(model.state_dict())
     assert_same_bits(*results)
+
+
+def fills_buffers(group, folder):
+    with torch.device("meta"):
+        model = llama()
+    with twinmem.manage(model, device=DEVICE, process_group=group, weights=folder):
+        assert model.model.rotary_emb.inv_freq.cpu().equal(llama().model.rotary_emb.inv_freq)
+
+
+def test_buffers_that_no_file_has_get_their_values(tmp_path):
+    llama().save_pretrained(tmp_path)
+    on_ranks(2, fills_buffers, tmp_path)
 
 
 def test_weights_and_init_fill_the_shares(tmp_path):

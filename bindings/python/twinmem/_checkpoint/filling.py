@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from twinmem import _core
+from twinmem._checkpoint import adapters
 from twinmem._checkpoint.parts import MODEL, Part, match, model_parts, some_of
 from twinmem._errors import InvalidArgumentError
 from twinmem._leaves import module_leaves
@@ -37,6 +38,7 @@ class Filler:
         if not isinstance(init, bool) and not callable(init):
             raise InvalidArgumentError(f"init must be True or a function, not {init!r}")
         self._model = model
+        self._adapter_configs = adapters.configs_of(model)
         self._init = None if isinstance(init, bool) else init
         own, buffers = module_leaves(model)
         self._unset = {tensor: name for name, tensor in own + buffers if tensor.is_meta}
@@ -75,20 +77,30 @@ class Filler:
             self._unset.pop(tensor, None)
             self._kept.discard(tensor)
 
-    def fill(self) -> None:
+    def fill(self, core: _core.Runtime) -> None:
         self.initialise()
-        self.read()
+        self.read(core)
 
-    def read(self, share_begin: Callable[[torch.Tensor], int] | None = None) -> None:
+    def read(
+        self, core: _core.Runtime, share_begin: Callable[[torch.Tensor], int] | None = None
+    ) -> None:
         """With `share_begin`, the weights that twinmem shards must show their shares."""
         if self._reader is None:
+            core.check_room_beside_files()
             return
-        self._reader.read_or_refer([part.piece() for part in self._found if not part.sharded])
-        for part in (part for part in self._found if part.sharded):
-            if share_begin is not None:
-                self._reader.read([part.piece().as_range(part.shape, share_begin(part.owner))])
-            else:
-                _read_block(self._reader, part)
+        pieces, blocks = [], []
+        for part in self._found:
+            if not part.sharded:
+                pieces.append(part.piece())
+            elif share_begin is not None:
+                pieces.append(part.piece().as_range(part.shape, share_begin(part.owner)))
+            elif part.owner.numel() > 0 and part.owner.shape[1:] == part.shape[1:]:
+                pieces.append(_rows_piece(part, part.owner))
+            elif part.owner.numel() > 0:
+                blocks.append(part)
+        self._reader.read_or_refer(pieces, core)
+        for part in blocks:
+            _read_block(self._reader, part)
 
     def initialise(self) -> None:
         if not self._unset:
@@ -115,8 +127,12 @@ class Filler:
         seen.add(module)
         # A transformers model has one method for all its modules.
         inherited = getattr(module, "_init_weights", inherited)
-        for child in module.children():
+        own_way = self._init is None and adapters.is_adapted_layer(module)
+        for child in [module.get_submodule("base_layer")] if own_way else module.children():
             self._visit(child, inherited, seen)
+        if own_way:
+            adapters.initialise(module, self._adapter_configs, self._unset)
+            return
         if any(weight in self._kept for _, weight in module_leaves(module)[0]):
             return
         if (initialise := self._init or inherited) is not None:
@@ -134,20 +150,21 @@ def _whole_piece(part: Part) -> _core.Piece:
     return _core.Piece(MODEL, list(part.names), like)
 
 
-def _read_block(reader: _core.CheckpointReader, part: Part) -> None:
-    """Reads the rows that a DTensor's local tensor lies in, and no others."""
-    local, offsets = part.owner, dtensors.offsets_of(part.whole)
-    if local.numel() == 0:
-        return
+def _rows_piece(part: Part, rows: torch.Tensor) -> _core.Piece:
+    """The rows that a DTensor's local tensor lies in."""
+    offsets = dtensors.offsets_of(part.whole)
     begin = offsets[0] * math.prod(part.shape[1:]) if offsets else 0
-    rows = local
-    if local.shape[1:] != part.shape[1:]:
-        rows = torch.empty(local.shape[0], *part.shape[1:], dtype=local.dtype, device="cpu")
-    reader.read([_core.Piece(MODEL, list(part.names), rows).as_range(part.shape, begin)])
-    if rows is not local:
-        for dim in range(1, local.dim()):
-            rows = rows.narrow(dim, offsets[dim], local.shape[dim])
-        _core.copy_in(local, rows.contiguous())
+    return _core.Piece(MODEL, list(part.names), rows).as_range(part.shape, begin)
+
+
+def _read_block(reader: _core.CheckpointReader, part: Part) -> None:
+    """Fills a DTensor's local tensor that has only a part of each of its rows."""
+    local, offsets = part.owner, dtensors.offsets_of(part.whole)
+    rows = torch.empty(local.shape[0], *part.shape[1:], dtype=local.dtype, device="cpu")
+    reader.read([_rows_piece(part, rows)])
+    for dim in range(1, local.dim()):
+        rows = rows.narrow(dim, offsets[dim], local.shape[dim])
+    _core.copy_in(local, rows.contiguous())
 
 
 def open_reader(path: PathLike) -> _core.CheckpointReader:

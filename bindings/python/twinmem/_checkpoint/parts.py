@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from twinmem import _bitsandbytes, _core
+from twinmem._checkpoint import adapters
 from twinmem._checkpoint.stored_layout import StoredLayout
 from twinmem._errors import InvalidArgumentError
 from twinmem._leaves import is_wrapper, named_leaves
@@ -113,6 +114,7 @@ def match(
 ) -> tuple[list[Part], list[Part]]:
     """The parts that are stored, under their stored names, and those that are not."""
     stored = reader.types(MODEL).keys()
+    model, parts = _without_adapters(model, parts, stored)
     if not reader.is_checkpoint:
         parts = _as_stored(model, parts, stored)
     found = [part for part in parts if any(name in stored for name in part.names)]
@@ -141,6 +143,19 @@ def match(
 
 def _memory(tensor: torch.Tensor) -> object:
     return internals.storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _without_adapters(
+    model: nn.Module, parts: list[Part], stored: Collection[str]
+) -> tuple[nn.Module, list[Part]]:
+    """The model and its names as they were before PEFT, unless it was saved with its adapters."""
+    if not adapters.configs_of(model):
+        return model, parts
+    base, prefix = adapters.base_of(model)
+    names = {name: adapters.name_in_base(name, prefix) for part in parts for name in part.names}
+    if any(name in stored for name, earlier in names.items() if name != earlier):
+        return model, parts
+    return base, [dataclasses.replace(p, names=tuple(names[n] for n in p.names)) for p in parts]
 
 
 def _as_stored(model: nn.Module, parts: list[Part], stored: Collection[str]) -> list[Part]:

@@ -117,7 +117,7 @@ class Runtime(TraceMethods, CheckpointMethods):
             try:
                 self._core.take_more(own, buffers)
                 follow_leaves(tensors)
-                filler.fill()
+                filler.fill(self._core)
             except BaseException:
                 self._core.give_up_filling()
                 follow_leaves(tensors)

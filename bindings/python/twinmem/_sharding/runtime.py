@@ -292,11 +292,13 @@ def manage_sharded(
     failure: BaseException | None = None
     try:
         with keeping_masters():
-            if init:
+            if init or weights is not None:
                 with _random_state_of_rank_0(process_group, runtime.device):
                     filler.initialise()
             with sharded.local_shares():
-                filler.read(lambda weight: (sharded.share_range(weight) or (0, 0))[0])
+                filler.read(
+                    sharded.local, lambda weight: (sharded.share_range(weight) or (0, 0))[0]
+                )
         if optimizer is not None:
             runtime.manage_optimizer(optimizer)
     except Exception as error:
