@@ -202,6 +202,16 @@ def test_a_run_may_go_on_with_another_optimizer(device, tmp_path):
         trainer.train(tmp_path / "checkpoint-2")
 
 
+def test_a_checkpoint_of_bitsandbytes_is_refused_by_name(device, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    changes = BRIEF | {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_bnb_8bit"}
+    trained(transformers.Trainer, tmp_path, **changes)
+    trainer = trainer_of(managed(device), tmp_path, **changes)
+    refusal = pytest.raises(twinmem.InvalidArgumentError, match=r"bitsandbytes.*optimizer= out")
+    with trainer.twinmem, refusal:
+        trainer.train(tmp_path / "checkpoint-1")
+
+
 @pytest.mark.filterwarnings("ignore:the Trainer's own AdamW")
 @pytest.mark.parametrize("optimizer", [None, "adamw"])
 def test_resuming_maps_the_state_and_then_lets_the_file_go(device, tmp_path, optimizer):

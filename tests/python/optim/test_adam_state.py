@@ -159,3 +159,44 @@ def test_the_master_of_a_weight_that_was_zeroed_unseen_is_a_number():
     steps(model, optimizer)
     model[0][0].weight.data.zero_()
     assert optimizer.master_weight(model[0][0].weight).abs().max() < 1e-37
+
+
+def low_bit_optimizer(library, name):
+    """A model, and a library's optimizer that has stepped it once."""
+    model = mlp(2).to(TORCH_DEVICE)
+    optimizer = getattr(pytest.importorskip(f"{library}.optim"), name)(model.parameters())
+    with torch.compiler.set_stance("force_eager"):
+        steps(model, optimizer, 1)
+    return model, optimizer
+
+
+@pytest.mark.parametrize("kind", [AdamW, twinmem.optim.AdamW8bit])
+@pytest.mark.parametrize(
+    ("library", "name", "words"),
+    [
+        ("torchao", "AdamW8bit", "exp_avg is of the class OptimState8bit"),
+        ("torchao", "AdamW4bit", "exp_avg is of the class OptimState4bit"),
+        ("bitsandbytes", "AdamW8bit", "is from an optimizer of bitsandbytes"),
+    ],
+)
+def test_another_librarys_low_bit_state_is_refused(device, kind, library, name, words):
+    model, other = low_bit_optimizer(library, name)
+    with twinmem.manage(model, optimizer := kind(model.parameters(), lr=0.5), device):
+        steps(model, optimizer)
+        before = snapshot(model, optimizer)
+        with pytest.raises(twinmem.InvalidArgumentError, match=words):
+            optimizer.load_state_dict(other.state_dict())
+        assert_same_bits(snapshot(model, optimizer), before)
+        assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_low_bit_state_that_is_assigned_is_refused():
+    model, other = low_bit_optimizer("torchao", "AdamW8bit")
+    optimizer, weight = AdamW(model.parameters()), model[1][0].weight
+    steps(model, optimizer)
+    before, own = snapshot(model, optimizer), optimizer.state[weight]["exp_avg"]
+    optimizer.state[weight]["exp_avg"] = other.state[weight]["exp_avg"]
+    with pytest.raises(twinmem.InvalidArgumentError, match="of the class OptimState8bit"):
+        optimizer.step()
+    optimizer.state[weight]["exp_avg"] = own
+    assert_same_bits(snapshot(model, optimizer), before)

@@ -29,6 +29,8 @@ _State = defaultdict[torch.Tensor, Any]
 # torch.distributed.checkpoint keeps only "state" and "param_groups". So with a dynamic loss scale
 # each group has this key, under which a state dict repeats its "twinmem" entry as JSON.
 _SCALE_KEY = "twinmem_loss_scale"
+#: Where bitsandbytes keeps a weight's moments, in its older and its newer state dicts.
+_BITSANDBYTES_KEYS = frozenset(("state1", "__bnb_optimizer_quant_state__"))
 _WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -282,6 +284,12 @@ class DeferredOptimizer(internals.ScaleAwareOptimizer):
         self, saved: Mapping[str, Any], key: object, weight: torch.Tensor, rule: _core.UpdateRule
     ) -> dict[str, Any]:
         """One weight's saved state, with the user's own tensors copied to where the weight is."""
+        if not _BITSANDBYTES_KEYS.isdisjoint(saved):
+            raise InvalidArgumentError(
+                "the state dict is from an optimizer of bitsandbytes, which twinmem's optimizers "
+                "cannot read. Load it into the optimizer that made it. For a managed Trainer, "
+                "leave optimizer= out"
+            )
         own = [(name, value) for name, value in saved.items() if self._state.is_core_key(name)]
         forms = [[part for part in form if part.is_moment] for form in rule.forms(weight.dtype)]
         moments = next((form for form in forms if form[0].key in saved), forms[0])

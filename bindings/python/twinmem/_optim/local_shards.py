@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from twinmem import _core
 from twinmem._errors import InvalidArgumentError
+from twinmem._leaves import check_plain
 from twinmem._sharding.node import widest_mesh
 from twinmem._torch import dtensors, internals
 from twinmem._torch.dtensors import is_dtensor, local_of
@@ -185,7 +186,14 @@ def _cut_as(value: Any, weight: Any) -> torch.Tensor:
 
 
 def _local_parts(weight: torch.Tensor, parts: Parts) -> Parts:
-    return [(key, _local_part(weight, key, value)) for key, value in parts]
+    local = [(key, _local_part(weight, key, value)) for key, value in parts]
+    for key, value in (pair for pair in local if pair[0] != "step"):
+        check_plain(
+            f"the state's {key}",
+            value,
+            "which twinmem's optimizers cannot read. Load it into the optimizer that made it",
+        )
+    return local
 
 
 def _local_part(weight: torch.Tensor, key: str, value: torch.Tensor) -> torch.Tensor:
