@@ -204,3 +204,23 @@ def test_a_wrapper_and_what_it_wraps_resume_exactly(device, make, attribute, tmp
 
     expected = run(resumes=False)
     assert_same_bits(run(resumes=True), expected)
+
+
+def test_state_that_bitsandbytes_loads_is_managed_at_once(device):
+    """Its `load_state_dict` calls no hook, and by default puts all the state on the device."""
+    moves = []
+
+    class Watched(pytest.importorskip("bitsandbytes.optim").AdamW8bit):
+        def load_state_dict(self, state_dict, move_to_device=True):
+            moves.append(move_to_device)
+            super().load_state_dict(state_dict, move_to_device)
+
+    model = mlp(2).to(TORCH_DEVICE)
+    steps(model, plain := Watched(model.parameters()))
+    optimizer = Watched(model.parameters())
+    with twinmem.manage(model, optimizer, device) as rt:
+        optimizer.load_state_dict(plain.state_dict())
+        assert all(rt._core.holds(optimizer.state[w]["state1"]) for w in model.parameters())
+        assert_same_bits(snapshot(model, optimizer), snapshot(model, plain))
+    optimizer.load_state_dict(plain.state_dict())
+    assert moves == [False, True]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from twinmem._optim.retry import Attempt, Before
 from twinmem._tensors import tensors_in
 from twinmem._torch import internals
 from twinmem._torch.dtensors import is_dtensor, is_partial, local_of
-from twinmem._torch.patches import patch_method
+from twinmem._torch.patches import Undoable, patch_method
 
 Group = dict[str, Any]
 
@@ -88,12 +89,14 @@ class ManagedStep:
             return self._step(*args, **kwargs)
 
         vars(step)["_twinmem_step"] = True
-        self._hooks = []
+        self._hooks: list[Undoable] = []
         if internals.takes_hooks(optimizer):
             self._hooks = [
                 optimizer.register_load_state_dict_pre_hook(self._load_to_host),
                 optimizer.register_load_state_dict_post_hook(lambda _: self._take_all()),
             ]
+        if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+            self._hooks.append(self._follow_own_loading())
         self._patch = patch_method(optimizer, "step", step)
 
     def flush(self) -> None:
@@ -105,6 +108,24 @@ class ManagedStep:
         self._patch.remove()
         follow_leaves(tensors_in(self.optimizer.state))
         self._place_scalars()
+
+    def _follow_own_loading(self) -> Undoable:
+        """A class's own `load_state_dict` may call no hook, as that of bitsandbytes does not."""
+        load = self.optimizer.load_state_dict
+        # bitsandbytes can leave the state on the CPU, from where the core takes it.
+        can_stay = "move_to_device" in inspect.signature(load).parameters
+
+        @functools.wraps(type(self.optimizer).load_state_dict)
+        def load_and_take(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if self._core.closed:
+                return load(*args, **kwargs)
+            if can_stay and len(args) < 2:
+                kwargs.setdefault("move_to_device", False)
+            result = load(*args, **kwargs)
+            self._take_all()
+            return result
+
+        return patch_method(self.optimizer, "load_state_dict", load_and_take)
 
     def _load_to_host(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """PyTorch would put all the state on the device. Managed tensors pass for being there."""
