@@ -43,6 +43,17 @@ def test_an_ordinary_loop_gets_no_warning(device, make):
         assert not warnings_of(lambda: steps(model, optimizer, 9))
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_optimizer_that_was_never_passed(device, fused):
+    """A fused step does not raise the versions of the weights."""
+    model = mlp(2)
+    with twinmem.manage(model, device=device):
+        optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+        assert not warnings_of(lambda: steps(model, optimizer, 4))
+        (message,) = warnings_of(lambda: steps(model, optimizer, 5))
+    assert "no iteration has ended, so optimizer state (67.00 KiB) stays" in message
+
+
 def step_in_hooks(model):
     optimizers = {weight: torch.optim.Adam([weight]) for weight in model.parameters()}
 

@@ -36,7 +36,7 @@ class Escapes:
         self._core, self._members, self._managed = core, members, managed
         self._seen_optimizers = seen_optimizers
         self._warned: set[str] = set()
-        self._forwards = 0
+        self._forwards = self._forwards_after_a_step = 0
         self._versions: set[int] = set()
         self._watched = [weight for weight in members.parameters() if weight.requires_grad][-1:]
         self._check_vllm()
@@ -125,11 +125,15 @@ class Escapes:
             )
 
     def _remind(self) -> None:
-        """Weights that change between forwards again and again are being trained."""
+        """Weights that change between forwards again and again are being trained.
+
+        A fused optimizer raises no version, so the forwards after an optimizer's step count too.
+        """
         self._versions.update(
             internals.version_of(w) for w in self._watched if not w.is_inference()
         )
-        if len(self._versions) <= 4:
+        self._forwards_after_a_step += bool(self._seen_optimizers and self._other_optimizers())
+        if len(self._versions) <= 4 and self._forwards_after_a_step < 4:
             return
         self.stop_reminding()
         self._warned.add("Optimizer state that is not managed")
