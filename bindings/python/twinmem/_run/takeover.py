@@ -11,7 +11,7 @@ from typing import Any
 
 from twinmem import _core
 from twinmem._runtime.runtime import Runtime
-from twinmem.integrations.trainer import managed_trainer
+from twinmem.integrations.trainer import managed_trainer, with_mixins
 
 
 def take_over(trainer_class: Any, variable: str) -> None:
@@ -29,7 +29,7 @@ def take_over(trainer_class: Any, variable: str) -> None:
 
 def _managed(trainer_class: type, settings_json: str) -> type:
     settings = json.loads(settings_json)
-    base: Any = managed_trainer(trainer_class, **settings["options"])
+    base: Any = with_mixins(managed_trainer(trainer_class, **settings["options"]))
 
     class Managed(base):
         def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -170,10 +170,10 @@ class Runtime(TraceMethods, CheckpointMethods):
                 self._follow_structure()
                 self._optimizers.add(optimizer)
 
-    def _keep_only(self, optimizer: Optimizer) -> None:
+    def _keep_only(self, *optimizers: Optimizer) -> None:
         """Lets go of the other optimizers, for a caller that has replaced them."""
         for step in list(self._optimizers.steps):
-            if step.optimizer is not unwrapped(optimizer):
+            if not any(step.optimizer is unwrapped(each) for each in optimizers):
                 self._optimizers.flush()
                 self._core.quiesce("replacing an optimizer")
                 self._optimizers.remove(step)

@@ -1,13 +1,17 @@
 """`managed_trainer`, which runs the `Trainer` of transformers under a runtime.
 
-The subclass that it makes has a mixin for each job: the models, the optimizer, and the files. None
-of them imports transformers before a Trainer exists.
+A managed Trainer has a mixin for each job: the models, the optimizer, and the files. None of them
+imports transformers before a Trainer exists.
+
+The mixins must come before all of the user's classes, and the user may still derive from the class
+that `managed_trainer` returns. So that class holds only the settings, and its `__new__` puts the
+mixins in front of whichever class is called.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from torch.optim import Optimizer
 
@@ -27,7 +31,7 @@ def managed_trainer(
 ) -> type[T]:
     """A subclass of a `transformers.Trainer` that manages its models and its optimizer.
 
-    The runtime is `trainer.twinmem`.
+    The runtime is `trainer.twinmem`. Subclasses of the result are managed in the same way.
 
     Args:
         optimizer: Replaces the Trainer's AdamW with `twinmem.optim.AdamW` or `AdamW8bit`, which has
@@ -35,7 +39,10 @@ def managed_trainer(
         options: They go to `manage`, unless the model is managed already.
     """
     _check_class(trainer_class)
-    settings = {"_manage_options": getattr(trainer_class, "_manage_options", {}) | options}
+    settings: dict[str, Any] = {
+        "_manage_options": getattr(trainer_class, "_manage_options", {}) | options,
+        "_optimizer_name": getattr(trainer_class, "_optimizer_name", None),
+    }
     given: object = optimizer
     if isinstance(given, Optimizer):
         settings["_manage_options"]["optimizer"] = given
@@ -44,16 +51,31 @@ def managed_trainer(
     elif given is not None:
         raise InvalidArgumentError(f'optimizer is "adamw", "adamw8bit" or None, not {given!r}')
 
-    if issubclass(trainer_class, TrainerModels):
-        return type(trainer_class.__name__, (trainer_class,), settings)
-
     # Scripts read the signature to learn which arguments their version of the class takes.
     @functools.wraps(trainer_class.__init__)
-    def initialise(self: TrainerModels, *args: Any, **kwargs: Any) -> None:
-        TrainerModels.__init__(self, *args, **kwargs)
+    def new(asked: type, *args: Any, **kwargs: Any) -> object:
+        inherited = super(managed, asked).__new__
+        if inherited is object.__new__:
+            return object.__new__(with_mixins(asked))
+        return inherited(with_mixins(asked), *args, **kwargs)
 
-    bases = (TrainerModels, TrainerOptimizer, TrainerFiles, trainer_class)
-    return type(trainer_class.__name__, bases, settings | {"__init__": initialise})
+    managed: Any = type(trainer_class.__name__, (trainer_class,), settings | {"__new__": new})
+    return cast("type[T]", managed)
+
+
+def with_mixins(asked: Any) -> type:
+    """The class of the objects that a result of `managed_trainer`, or a subclass of one, makes."""
+    if issubclass(asked, TrainerModels):
+        return cast(type, asked)
+    if "_with_mixins" not in vars(asked):
+
+        @functools.wraps(asked.__init__)
+        def initialise(self: TrainerModels, *args: Any, **kwargs: Any) -> None:
+            TrainerModels.__init__(self, *args, **kwargs)
+
+        bases = (TrainerModels, TrainerOptimizer, TrainerFiles, asked)
+        asked._with_mixins = type(asked.__name__, bases, {"__init__": initialise})
+    return cast(type, asked._with_mixins)
 
 
 def _check_class(trainer_class: object) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from twinmem._errors import InvalidArgumentError
+from twinmem._leaves import leaves, with_leaves
 from twinmem._optim.deferred import DeferredOptimizer
 from twinmem._optim.managed import unwrapped
 from twinmem._torch import dtensors, internals
@@ -57,22 +58,26 @@ class TrainerFiles(Mixin):
                     state.update(internals.tree_map(self._unmapped, state))
 
     def _unmapped(self, value: object) -> object:
-        if (
-            torch.is_tensor(value)
-            and value.is_cpu
-            and not dtensors.is_dtensor(value)
-            and not self.twinmem._core.holds(value)
-        ):
-            return value.clone()
-        return value
+        if not torch.is_tensor(value) or dtensors.is_dtensor(value):
+            return value
+        if not any(map(self._may_be_mapped, leaves(value))):
+            return value
+        return with_leaves(value, lambda leaf: leaf.clone() if self._may_be_mapped(leaf) else leaf)
+
+    def _may_be_mapped(self, leaf: torch.Tensor) -> bool:
+        return leaf.is_cpu and not self.twinmem._core.holds(leaf)
 
 
 def _load_on_cpu(load: Callable[..., Any], f: object, *args: Any, **kwargs: Any) -> Any:
     """On several ranks, the Trainer would load all of the optimizer's state onto the GPU."""
+    from transformers.trainer import SCHEDULER_NAME
+
     if isinstance(kwargs.get("map_location"), torch.device):
         kwargs["map_location"] = "cpu"
-    # A distributed checkpoint is read from streams, which cannot be mapped.
-    return load(f, *args, **{"mmap": isinstance(f, (str, Path))} | kwargs)
+    # A distributed checkpoint is read from streams, which cannot be mapped. A scheduler keeps the
+    # tensors that it loads, such as torchao's learning rates.
+    maps = isinstance(f, (str, Path)) and Path(f).name != SCHEDULER_NAME
+    return load(f, *args, **{"mmap": maps} | kwargs)
 
 
 def _refuse_codes(optimizer: Optimizer, saved: dict[str, Any]) -> None:

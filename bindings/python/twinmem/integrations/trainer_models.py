@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -20,6 +22,9 @@ from twinmem._runtime.runtime import Runtime
 from twinmem.integrations.trainer_base import replaced
 from twinmem.integrations.trainer_ranks import TrainerRanks
 
+#: The options of each runtime that a Trainer has made.
+_options_of: weakref.WeakKeyDictionary[Runtime, dict[str, Any]] = weakref.WeakKeyDictionary()
+
 
 class TrainerModels(TrainerRanks):
     """Where the Trainer or Accelerate would move a model to the device, it is managed instead."""
@@ -32,6 +37,8 @@ class TrainerModels(TrainerRanks):
         self._other_models: dict[str, nn.Module] = {}
         #: The models that `from_pretrained` would have put on the device.
         self._held_back: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        #: The models of other runtimes, each of which gets one warning.
+        self._elsewhere: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         with _loading_on_cpu(self._held_back.add):
             super().__init__(*args, **kwargs)
         self._check_parallelism()
@@ -89,8 +96,11 @@ class TrainerModels(TrainerRanks):
         if self._awaits_sharding():
             return super().create_optimizer(*args, **kwargs)
         runtime = self._manage_model(self.model)
+        earlier = weakref.WeakSet(runtime._optimizers.steps)
         optimizer = super().create_optimizer(*args, **kwargs)
-        runtime._keep_only(self.optimizer)
+        # A subclass may have managed further optimizers of its own there.
+        further = [step.optimizer for step in runtime._optimizers.steps if step not in earlier]
+        runtime._keep_only(self.optimizer, *further)
         runtime.manage_optimizer(self.optimizer)
         return optimizer
 
@@ -115,15 +125,26 @@ class TrainerModels(TrainerRanks):
             if node is not None and options.get("host_limit") is None:
                 options["host_limit"] = node.host_limit
             runtime = manage(model, **options)
+            _options_of[runtime] = _comparable(self._manage_options)
             if node is not None:
                 node.keep_to_cores(runtime._until_closed)
             for name, other in self._other_models.items():
                 runtime.manage_module(other, name=name)
+        elif runtime is not self.twinmem:
+            _warn_of_ignored(_comparable(self._manage_options), runtime)
         self.twinmem = runtime
         return runtime
 
     def _manage_other(self, model: nn.Module) -> None:
         runtime = self._manage_model(self.model)
+        if runtime_of(model.parameters()) not in (None, runtime) and model not in self._elsewhere:
+            self._elsewhere.add(model)
+            warnings.warn(
+                f"the {type(model).__name__} beside the trained model stays in another runtime, "
+                "and under that one's limits. To have it under this Trainer's, close the other "
+                "first, as with earlier_trainer.twinmem.close()",
+                stacklevel=1,
+            )
         if model is self.model or all(
             runtime._core.holds(each) or runtime_of([each]) for each in model.parameters()
         ):
@@ -145,6 +166,29 @@ class TrainerModels(TrainerRanks):
                 for index, each in enumerate(value.values() if isinstance(value, dict) else value):
                     if isinstance(each, nn.Module):
                         yield f"{name}{index}", each
+
+
+def _comparable(options: dict[str, Any]) -> dict[str, Any]:
+    """The limits and the like. An object, such as a policy, could keep its runtime alive, so the
+    name of its class stands for it."""
+    plain = (str, int, float, os.PathLike)
+    return {
+        name: value if isinstance(value, plain) else type(value).__name__
+        for name, value in options.items()
+        if value is not None and name not in ("device", "optimizer")
+    }
+
+
+def _warn_of_ignored(options: dict[str, Any], runtime: Runtime) -> None:
+    known = _options_of.get(runtime, {})
+    ignored = [f"{name}={value!r}" for name, value in options.items() if known.get(name) != value]
+    if ignored:
+        warnings.warn(
+            f"the model is managed already and keeps its runtime, so this Trainer ignores "
+            f"{', '.join(ignored)}. For new options, close that runtime first, as with "
+            "earlier_trainer.twinmem.close()",
+            stacklevel=1,
+        )
 
 
 def _refuse_dispatched(model: nn.Module) -> None:

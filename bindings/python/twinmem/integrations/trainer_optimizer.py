@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -25,7 +25,7 @@ _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 class TrainerOptimizer(Mixin):
     optimizer: Any
     #: A key of OPTIMIZERS, or None for the Trainer's own.
-    _optimizer_name: str | None = None
+    _optimizer_name: ClassVar[str | None]
     _fast: optim.AdamW | None = None
     #: The Trainer's own AdamW, which holds the groups until FSDP2 has replaced the weights.
     _stand_in: Optimizer | None = None
