@@ -27,11 +27,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_command(subparsers)
     parsed = parser.parse_args(arguments)
     try:
-        code: int = parsed.run(parsed)
-        sys.stdout.flush()
+        # A user's script ends as it would under Python, whether by an interrupt or a broken pipe.
+        code: int = parsed.run(parsed) if parsed.command == "run" else _run_tool(parsed)
     except twinmem.Error as error:
         print(f"twinmem {parsed.command}: {error}", file=sys.stderr)
         return 1
+    return code
+
+
+def _run_tool(parsed: argparse.Namespace) -> int:
+    try:
+        code: int = parsed.run(parsed)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

@@ -1,8 +1,11 @@
 """`twinmem run`. It runs in this process, which has imported transformers, where it can."""
 
+import contextlib
 import json
 import os
+import pickle
 import re
+import subprocess
 import sys
 import textwrap
 
@@ -10,13 +13,27 @@ import pytest
 from safetensors.torch import load_file
 
 from support import DEVICE, ON_GPU, assert_same_bits, snapshot
-from trainers import saved_chats, saved_model, small_llama, trained, trainer_of, unmanaged
+from trainers import (
+    own_main_module,
+    saved_chats,
+    saved_model,
+    small_llama,
+    trained,
+    trainer_of,
+    unmanaged,
+)
 from twinmem._cli import main
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate", "quick_collections")
 
 LIMIT_KIB = 200
 OPTIONS = ["--device", DEVICE, "--model-data-limit", f"{LIMIT_KIB}KiB"]
+
+
+@pytest.fixture(autouse=True)
+def main_module_comes_back():
+    with own_main_module():
+        yield
 
 
 def script_in(folder, text, name="script.py"):
@@ -54,6 +71,58 @@ def test_arguments_and_the_exit_code_pass_through(tmp_path, monkeypatch, capsys,
     assert os.environ == environment
 
 
+def test_a_script_ends_as_it_does_under_python(tmp_path):
+    text = """
+        import atexit, os, pickle, sys
+
+        class Own:
+            pass
+
+        @atexit.register
+        def at_exit():
+            print(type(pickle.loads(pickle.dumps(Own()))), sys.argv, sys.path[0])
+
+        print(__file__, __spec__, __package__, type(__builtins__), type(__loader__))
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.write(writer, b"lost")
+    """
+    script_in(tmp_path, text)
+    plain, managed = (
+        subprocess.run(
+            [sys.executable, *command, "script.py", "own"],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+        for command in ([], ["-m", "twinmem", "run"])
+    )
+    assert "__main__.Own" in plain.stdout
+    assert (managed.returncode, managed.stdout) == (1, plain.stdout)
+    assert "BrokenPipeError" in plain.stderr
+    assert managed.stderr.endswith(plain.stderr.partition("\n")[2])
+
+
+def test_a_package_stays_the_main_module_and_may_close_its_output(tmp_path, monkeypatch):
+    (package := tmp_path / "runnable").mkdir()
+    text = """
+        import sys
+
+        class Own:
+            pass
+
+        sys.stdout.close()
+    """
+    script = script_in(package, text, "__main__.py")
+    monkeypatch.chdir(tmp_path)
+    with (tmp_path / "output").open("w") as output, contextlib.redirect_stdout(output):
+        assert main(["run", "-m", "runnable"]) == 0
+    del sys.modules["runnable"]
+    module = sys.modules["__main__"]
+    assert (module.__file__, module.__package__, sys.argv) == (script, "runnable", [script])
+    assert pickle.loads(pickle.dumps(module.Own)) is module.Own
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [
@@ -62,6 +131,7 @@ def test_arguments_and_the_exit_code_pass_through(tmp_path, monkeypatch, capsys,
         (["--memory-limit", "much", "a.py"], 2, "--memory-limit"),
         (["no-such-script.py"], 1, "there is no script"),
         (["-m", "no_such_module"], 1, "there is no module"),
+        (["-m", "json.no_such_module"], 1, "there is no module"),
         ([sys.executable, "a.py"], 1, "is no Python script"),
     ],
 )
@@ -128,6 +198,22 @@ def test_a_refusal_is_one_line_and_later_trainers_are_plain(tmp_path, monkeypatc
         assert main(["run", script_in(tmp_path, text)]) == 1
     assert capsys.readouterr().err.startswith("twinmem run: a managed Trainer runs on one GPU")
     assert type(trainer_of(Trainer, tmp_path, small_llama())) is Trainer
+
+
+def test_its_options_override_those_of_a_scripts_own_managed_class(tmp_path, capsys):
+    text = f"""
+        import torch, trainers, transformers, twinmem
+
+        class Own(twinmem.managed_trainer(transformers.Trainer, model_data_limit="1GiB")):
+            def create_optimizer(self):
+                self.optimizer = torch.optim.AdamW(self.model.parameters())
+
+        trainer = trainers.trained(Own, {str(tmp_path)!r}, max_steps=2, save_strategy="no")
+        trainer.twinmem.close()
+        assert type(trainer.optimizer.optimizer) is twinmem.optim.AdamW
+    """
+    assert main(["run", "--optimizer", "adamw", *OPTIONS, script_in(tmp_path, text)]) == 0
+    assert_managed(capsys.readouterr().err, steps=2)
 
 
 def test_trls_command_line_trains_resumes_exactly_and_reloads(tmp_path, capsys):

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 import twinmem
 from ranks import GPUS, World
 from support import ON_GPU, assert_same_bits, llama
-from trainers import logged, trainer_of
+from trainers import logged, own_main_module, trainer_of
 from twinmem._cli import main
 
 
@@ -104,7 +104,9 @@ def test_it_trains_saves_and_resumes(world, tmp_path, state_dict_type):
 
 def runs(group, script):
     as_torchrun_would(group)
-    assert main(["run", "--optimizer", "adamw8bit", "--model-data-limit", "500KiB", script]) == 0
+    command = ["run", "--optimizer", "adamw8bit", "--model-data-limit", "500KiB", script]
+    with own_main_module():
+        assert main(command) == 0
 
 
 def test_twinmem_run_on_each_rank(world, tmp_path):

@@ -1,6 +1,8 @@
 """Tiny models, data and runs of a Trainer, for the tests of this folder."""
 
+import contextlib
 import json
+import sys
 
 import torch
 
@@ -9,6 +11,16 @@ from support import ON_GPU, llama, snapshot
 
 FAST = {"adamw": twinmem.optim.AdamW, "adamw8bit": twinmem.optim.AdamW8bit}
 QUIET = {"use_cpu": not ON_GPU, "disable_tqdm": True, "report_to": []}
+
+
+@contextlib.contextmanager
+def own_main_module():
+    """Puts back what `twinmem run` leaves to its script until the process ends."""
+    former = sys.modules["__main__"], sys.argv, list(sys.path)
+    try:
+        yield
+    finally:
+        sys.modules["__main__"], sys.argv, sys.path[:] = former
 
 
 def small_llama():

@@ -1,4 +1,4 @@
-"""The arguments of `twinmem run`, and running the script as Python would."""
+"""The arguments of `twinmem run`, and the environment in which its script runs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import contextlib
 import importlib.util
 import json
 import os
-import runpy
 import shutil
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from twinmem._errors import InvalidArgumentError
+from twinmem._run.main_module import run_module, run_script
 from twinmem._run.site import sitecustomize
 from twinmem._tools import options
 from twinmem.integrations.trainer_optimizer import OPTIMIZERS
@@ -64,14 +64,12 @@ def _run(arguments: argparse.Namespace) -> int:
     given = {name: value for name, value in given.items() if value is not None}
     target = program[0] if arguments.is_module else _find_script(program[0])
     folder = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(target))
-    with _as_main([target, *program[1:]], folder):
-        if arguments.is_module:
-            _check_module(target)
-        with _managing_trainers(given):
-            if arguments.is_module:
-                runpy.run_module(target, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(target, run_name="__main__")
+    sys.argv = [target, *program[1:]]
+    sys.path.insert(0, folder)
+    if arguments.is_module:
+        _check_module(target)
+    with _managing_trainers(given):
+        (run_module if arguments.is_module else run_script)(target)
     return 0
 
 
@@ -91,17 +89,6 @@ def _check_module(name: str) -> None:
     package = name.partition(".")[0]
     if not package or (package not in sys.modules and importlib.util.find_spec(package) is None):
         raise InvalidArgumentError(f"there is no module {name}")
-
-
-@contextlib.contextmanager
-def _as_main(argv: list[str], folder: str) -> Iterator[None]:
-    former = sys.argv, list(sys.path)
-    sys.argv = argv
-    sys.path.insert(0, folder)
-    try:
-        yield
-    finally:
-        sys.argv, sys.path[:] = former
 
 
 @contextlib.contextmanager
