@@ -171,6 +171,12 @@ def test_each_option_moves_the_answer_its_way(small):
     assert base.step_seconds < many.step_seconds < 4 * base.step_seconds
 
 
+def test_a_model_after_lora_is_not_taken_for_a_rank(run, small):
+    code, _, errors = run("--lora", small)
+    assert code == 2
+    assert "If that is the model, put it before --lora" in errors
+
+
 def test_a_70b_model_is_planned_with_its_largest_state_in_slices():
     from transformers import LlamaConfig
 

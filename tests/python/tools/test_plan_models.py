@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import twinmem
+from twinmem._tools.plan import dry_run
 
 LLAMA = {"model_type": "llama", "vocab_size": 1000, "hidden_size": 512, "intermediate_size": 1024,
          "num_hidden_layers": 1, "num_attention_heads": 4}  # fmt: skip
@@ -57,6 +58,33 @@ def test_a_class_that_transformers_lacks_is_named_beside_its_stand_in():
     answer = plan(LLAMA | {"architectures": ["LLaMAForCausalLM"]})
     assert answer.model == "LlamaForCausalLM"
     assert "names LLaMAForCausalLM" in str(answer)
+
+
+def test_a_loop_over_tokens_is_planned_only_for_short_sequences(monkeypatch):
+    monkeypatch.setattr(dry_run, "MOST_OPS", 5000)
+    mamba = {"model_type": "mamba", "num_hidden_layers": 1}
+    with pytest.raises(twinmem.Error, match=r"more than 5,000 ops.*Plan a shorter sequence"):
+        plan(mamba)
+    # The second dry run, which is near the longest sequence, has too many ops as well.
+    answer = plan(mamba, sequence=16)
+    assert (answer.fits, answer.longest_sequence) == (True, 16)
+    assert "none above 16 was checked" in str(answer)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"model_type": "gpt2", "n_layer": 1, "n_positions": 64}, "its table of positions"),
+        (LLAMA | {"max_position_embeddings": 64}, "its context"),
+    ],
+)
+def test_a_sequence_beyond_the_models_maximum_is_named_beside_the_verdict(fields, words):
+    assert "maximum" not in str(plan(fields, sequence=64))
+    answer = plan(fields, sequence=65)
+    caveat = answer.to_dict()["assumptions"][-1]
+    assert "maximum of 64 positions" in caveat
+    assert words in caveat
+    assert str(answer).splitlines()[1] == f"It fits in 16.00 GiB. {caveat}"
 
 
 def test_lora_trains_only_its_adapters_and_sends_no_weight_back():

@@ -28,6 +28,16 @@ def _host_limit(text: str) -> str | None:
     return None if text == "none" else text if text == "auto" else options.size(text)
 
 
+def _rank(text: str) -> int:
+    try:
+        return options.count(text)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(
+            f"a rank is a count such as {USUAL_LORA_RANK}, not {text!r}. If that is the model, "
+            "put it before --lora"
+        ) from None
+
+
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
@@ -70,7 +80,7 @@ def _add_training(add: Callable[..., object]) -> None:
     add("--optimizer", choices=OPTIMIZER_NAMES, help="which of twinmem's (default: adamw)")
     add(
         "--lora",
-        type=options.count,
+        type=_rank,
         nargs="?",
         const=USUAL_LORA_RANK,
         metavar="RANK",

@@ -80,6 +80,8 @@ class Plan:
     _find_remedies: Callable[[], list[dict[str, Any]]] = dataclasses.field(
         default=list, repr=False, compare=False
     )
+    #: The assumption that the text puts beside the verdict.
+    _caveat: str = dataclasses.field(default="", repr=False, compare=False)
 
     @functools.cached_property
     def remedies(self) -> list[dict[str, Any]]:
@@ -155,11 +157,12 @@ class Plan:
         }
 
     def __str__(self) -> str:
-        parts = [f"{self._heading()}\n{self._verdict()}"]
+        parts = [f"{self._heading()}\n{self._verdict()} {self._caveat}".rstrip()]
         if self.remedies:
             rows = [f"  {each['change']}: {_flags(each['options'])}" for each in self.remedies]
             parts.append("\n".join(["It would fit with any one of these:", *rows]))
         parts.append("\n".join(f"{name:<21}{text}" for name, text in self._figures().items()))
         if self.homes is not None:
             parts.append(homes_text(self.homes))
-        return "\n\n".join([*parts, "\n".join(self.assumptions)]).rstrip()
+        others = [each for each in self.assumptions if each != self._caveat]
+        return "\n\n".join([*parts, "\n".join(others)]).rstrip()

@@ -16,12 +16,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from twinmem._errors import Error
 from twinmem._tensors import tensors_in
 from twinmem._tools.plan.fused_kernels import Attention, FusedLoss
 from twinmem._torch.internals import TorchDispatchMode, storage_key
 from twinmem._torch.patches import Patch
 
 _aten = torch.ops.aten
+#: A transformer's layer runs under a thousand ops. A Python loop over tokens runs dozens for each.
+MOST_OPS = 2_000_000
 _LAUNCH_SECONDS = 8e-6
 # A runtime leaves smaller activations on the device.
 _LEAST_PLACED_BYTES = 1 << 20
@@ -39,6 +42,10 @@ _NO_KERNEL = (
 # These read only as much of their first argument as they give back.
 _LOOKUPS = (_aten.embedding, _aten.index, _aten.index_select, _aten.gather)
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)
+
+
+class TooManyOpsError(Error):
+    """A dry run has passed `MOST_OPS`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +147,7 @@ class DryRun(TorchDispatchMode):
         self._saved: dict[int, weakref.ref[_Saved]] = {}
         self._saved_count = 0
         self._backward = False
+        self._op_count = 0
         #: The results of the costly ops by `_site`, which a recomputation takes from the front.
         self._results: defaultdict[object, deque[Activation]] = defaultdict(deque)
         self._hooks = [
@@ -298,6 +306,14 @@ class DryRun(TorchDispatchMode):
         return result, seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._op_count += 1
+        if self._op_count > MOST_OPS:
+            raise TooManyOpsError(
+                f"one pass of this model runs more than {MOST_OPS:,} ops, which is too many to "
+                "plan. It probably loops over its tokens in Python, as Mamba does without its "
+                "fused kernels. Plan a shorter sequence, such as --sequence 128. Or save a trace "
+                "of a short run, and use `twinmem report` on that"
+            )
         if func.is_view or func.overloadpacket is _aten.set_:
             return func(*args, **(kwargs or {}))
         if func is _aten._local_scalar_dense.default and args[0].is_meta:

@@ -60,6 +60,7 @@ class LanguageModel(Subject):
             self.notes = (f"The config names {named}, which cannot be planned. This stands in.",)
         text = config.get_text_config()
         positions = getattr(text, "max_position_embeddings", None) or MOST_TOKENS
+        self.stated_positions = positions
         self.usual_sequence = min(positions, _USUAL_SEQUENCE)
         # A model with a table of positions cannot pass its end. One with rotary positions can.
         if not any("rope" in key or "rotary" in key for key in text.to_dict()):

@@ -63,6 +63,17 @@ def _step_figures(trial: Trial) -> dict[str, Any]:
     return figures | {"peak_host_bytes": pinned, "peak_ram_bytes": ram}
 
 
+def _length_caveat(trial: Trial) -> str:
+    subject, sequence = trial.subject, trial.each_pass.sequence
+    if sequence <= subject.stated_positions:
+        return ""
+    return (
+        f"Sequences of {sequence:,} are beyond the model's maximum of "
+        f"{subject.stated_positions:,} positions, so the plan assumes that you extend "
+        f"{'its table of positions' if sequence > subject.most_positions else 'its context'}."
+    )
+
+
 def _assumptions(trial: Trial) -> Iterator[str]:
     one, options, card = trial.each_pass, trial.options, trial.card
     given = options.tflops or options.memory_bytes_per_second or options.bytes_per_second
@@ -91,6 +102,8 @@ def _assumptions(trial: Trial) -> Iterator[str]:
     if one.quantization and one.quantization.in_buffers:
         yield "Those weights are buffers, which stay on the device."
     yield from trial.subject.notes
+    if caveat := _length_caveat(trial):
+        yield caveat
 
 
 def plan(
@@ -154,7 +167,7 @@ def plan(
     """
     options = Options(**{name: value for name, value in locals().items() if name != "model"})
     trial = Trial(subject_of(model), options, _core.ArenaForecast.room_bytes())
-    one, observed = trial.each_pass, trial.observed
+    one, observed, longest = trial.each_pass, trial.observed, longest_sequence(trial)
     return Plan(
         model=trial.subject.name,
         parameters=observed.parameters,
@@ -175,8 +188,9 @@ def plan(
         quantization=one.quantization.name if one.quantization else None,
         gpu=trial.card.name,
         gpus=gpus,
-        assumptions=list(_assumptions(trial)),
-        longest_sequence=longest_sequence(trial),
+        assumptions=[*_assumptions(trial), *longest.notes],
+        _caveat=_length_caveat(trial),
+        longest_sequence=longest.tokens,
         logits_bytes=0 if one.fused_loss else 4 * one.tokens * observed.vocabulary,
         # A new trial holds none of the traces that this one has made.
         _find_remedies=functools.partial(remedies, trial.changed()),

@@ -75,7 +75,7 @@ def _less_model_data(trial: Trial) -> Iterator[list[_Change]]:
 
 
 def _shorter(trial: Trial) -> Iterator[_Change]:
-    length = trial.subject.length_within(longest_sequence(trial))
+    length = trial.subject.length_within(longest_sequence(trial).tokens)
     if _LEAST_SEQUENCE <= length < trial.each_pass.sequence:
         yield _change("shorter sequences", tokens=length, sequence=length)
 

@@ -34,6 +34,8 @@ class Subject(abc.ABC):
     companions: tuple[tuple[str, int], ...] = ()
     usual_sequence: int
     most_positions: int = MOST_TOKENS
+    #: The longest sequence that the config provides for. Rotary positions can run past it.
+    stated_positions: int = MOST_TOKENS
     #: Whether Liger's kernels and a fused loss can apply.
     is_language_model: bool = False
 
