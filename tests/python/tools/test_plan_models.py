@@ -60,11 +60,11 @@ def test_a_class_that_transformers_lacks_is_named_beside_its_stand_in():
     assert "names LLaMAForCausalLM" in str(answer)
 
 
-def test_a_loop_over_tokens_is_planned_only_for_short_sequences(monkeypatch):
+def test_a_loop_over_tokens_gets_a_warning_and_no_search_for_longer_sequences(monkeypatch):
     monkeypatch.setattr(dry_run, "MOST_OPS", 5000)
     mamba = {"model_type": "mamba", "num_hidden_layers": 1}
-    with pytest.raises(twinmem.Error, match=r"more than 5,000 ops.*Plan a shorter sequence"):
-        plan(mamba)
+    with pytest.warns(match=r"more than 5,000 ops.*A shorter sequence"):
+        assert plan(mamba, sequence=256).fits
     # The second dry run, which is near the longest sequence, has too many ops as well.
     answer = plan(mamba, sequence=16)
     assert (answer.fits, answer.longest_sequence) == (True, 16)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import warnings
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
@@ -45,7 +46,7 @@ _PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)
 
 
 class TooManyOpsError(Error):
-    """A dry run has passed `MOST_OPS`."""
+    """A dry run that may give up has reached `MOST_OPS`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,8 +130,11 @@ class DryRun(TorchDispatchMode):
     The weights named in `quantized` stay in bf16 here. Each op on one is charged for unpacking it.
     """
 
-    def __init__(self, model: nn.Module, gpu: Gpu, quantized: Collection[str] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, gpu: Gpu, quantized: Collection[str] = (), gives_up: bool = False
+    ) -> None:
         super().__init__()
+        self._gives_up = gives_up
         self.stretches = [Stretch()]
         self._gpu = gpu
         self._unit: list[str] = []
@@ -307,12 +311,14 @@ class DryRun(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._op_count += 1
-        if self._op_count > MOST_OPS:
-            raise TooManyOpsError(
-                f"one pass of this model runs more than {MOST_OPS:,} ops, which is too many to "
-                "plan. It probably loops over its tokens in Python, as Mamba does without its "
-                "fused kernels. Plan a shorter sequence, such as --sequence 128. Or save a trace "
-                "of a short run, and use `twinmem report` on that"
+        if self._op_count == MOST_OPS:
+            if self._gives_up:
+                raise TooManyOpsError
+            warnings.warn(
+                f"one pass of this model runs more than {MOST_OPS:,} ops, so the plan may take "
+                "many minutes. It probably loops over its tokens in Python, as Mamba does without "
+                "its fused kernels. A shorter sequence, such as --sequence 128, is quicker",
+                stacklevel=1,
             )
         if func.is_view or func.overloadpacket is _aten.set_:
             return func(*args, **(kwargs or {}))

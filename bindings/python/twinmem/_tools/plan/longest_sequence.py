@@ -29,8 +29,10 @@ def longest_sequence(trial: Trial) -> Longest:
         guess = 2 * tokens if 2 * tokens <= most else max(min(tokens // 2, most), 1)
     guess = subject.length_within(guess)
     notes: tuple[str, ...] = ()
+    probe = trial.changed(tokens=guess, sequence=guess)
+    probe.gives_up = True
     try:
-        other = trial.changed(tokens=guess, sequence=guess).needs
+        other = probe.needs
     except TooManyOpsError:
         # A shorter sequence than the planned one can be run, but says little about longer ones.
         most = min(most, trial.each_pass.sequence)

@@ -46,14 +46,14 @@ def _add_adapters(model: nn.Module, rank: int, targets: tuple[str, ...]) -> None
 
 
 @functools.lru_cache(_KEPT_RUNS)
-def observe(subject: Subject, one: Pass) -> Observed:
+def observe(subject: Subject, one: Pass, gives_up: bool) -> Observed:
     with subject.without_weights():
         with on_meta_device():
             model = subject.build(one.checkpointing)
         if one.lora:
             _add_adapters(model, one.lora, one.lora_targets)
         stored = one.quantization.stored_bytes(model) if one.quantization else {}
-        run = DryRun(model, one.gpu, stored)
+        run = DryRun(model, one.gpu, stored, gives_up)
         with liger_kernels(run, model) if one.liger else contextlib.nullcontext():
             subject.train(run, model, one.tokens // one.sequence, one.sequence, one.fused_loss)
     weights = {

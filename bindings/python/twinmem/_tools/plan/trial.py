@@ -26,6 +26,8 @@ class Trial:
         self.host_limit = options.host_bytes(free_ram_bytes)
         self.disk = options.disk_below()
         self.each_pass = pass_of(subject, options)
+        #: Whether a very long dry run raises `TooManyOpsError`.
+        self.gives_up = False
 
     def changed(self, **changes: Any) -> Trial:
         options = dataclasses.replace(self.options, **changes)
@@ -33,7 +35,7 @@ class Trial:
 
     @functools.cached_property
     def observed(self) -> Observed:
-        return observe(self.subject, self.each_pass)
+        return observe(self.subject, self.each_pass, self.gives_up)
 
     @functools.cached_property
     def work(self) -> Workload:
@@ -88,7 +90,7 @@ class Trial:
         if self.host_limit is None or gpus * self.leanest.host_bytes <= self.host_limit:
             return None
         trained = self.observed.trained_parameters
-        # A rank copies its shares out of the files, so those are spilled like any other tensor.
+        # Ranks are taken to build the whole model, so their shares have no file of their own.
         frozen = sum(each.nbytes for each in weights) - 2 * trained if gpus == 1 else 0
         return disk_traffic(
             gpus * self.leanest.host_bytes - self.host_limit,
