@@ -148,14 +148,18 @@ class WatchedHooks final : public ag::SavedVariableHooks {
   AroundUnpack around_;
 };
 
-/// See Note [Seeing saved tensors]. It runs nothing itself.
-struct StandIn final : ag::Engine {
-  ag::variable_list execute(const ag::edge_list& roots, const ag::variable_list& inputs,
-                            bool keep_graph, bool create_graph, bool accumulate_grad,
-                            const ag::edge_list& outputs) override {
-    return real_engine->execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
+// The arguments of `execute` depend on the PyTorch version.
+template <typename Execute>
+struct Forwarding;
+template <typename... Arguments>
+struct Forwarding<ag::variable_list (ag::Engine::*)(Arguments...)> : ag::Engine {
+  ag::variable_list execute(Arguments... arguments) override {
+    return real_engine->execute(arguments...);
   }
+};
 
+/// See Note [Seeing saved tensors]. It runs nothing itself.
+struct StandIn final : Forwarding<decltype(&ag::Engine::execute)> {
   std::unique_ptr<ag::AnomalyMetadata> make_anomaly_metadata() override {
     return real_engine->make_anomaly_metadata();
   }
