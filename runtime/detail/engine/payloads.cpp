@@ -92,7 +92,7 @@ void Engine::take_storage(const c10::Storage& storage, const std::string& name, 
     admit_pinned(std::move(block));
     unpin(id);
   } else {
-    admit(std::move(block), storage.use_count() > 1);
+    admit(std::move(block), holder_count(storage) > 1);
   }
 }
 

@@ -90,7 +90,7 @@ void Transfers::write_back(TensorId id) {
 
 void Transfers::reserve_for_dirty(std::span<const TensorId> ids) {
   for (const TensorId id : ids) {
-    if (block(id) == nullptr) continue;
+    if (block(id) == nullptr || !block(id)->on_device()) continue;
     if (exposed(id) || written_unannounced_(id)) {
       residency_.mark_dirty(id);
     }
@@ -118,7 +118,7 @@ void Transfers::evict(std::span<const TensorId> ids) {
   }
   replicate(ids);
   for (const TensorId id : ids) {
-    if (block(id) == nullptr || (disk_ && !block(id)->on_device())) continue;
+    if (block(id) == nullptr || !block(id)->on_device()) continue;
     if (log_enabled(LogLevel::Debug)) log(LogLevel::Debug, "evict ", residency_.name(id));
     if (disk_) disk_->before_eviction(id);
     block(id)->drop();

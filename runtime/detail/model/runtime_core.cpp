@@ -218,7 +218,7 @@ void RuntimeCore::take_state(const at::Tensor& weight, const std::string& key,
   const Lock lock;
   if (closed_ || data_.holds(state) || weight.device() != engine_->backend().torch_device()) return;
   const std::string name = text(data_.name_of(weight), ".", key);
-  if (is_new && state.has_storage() && state.storage().use_count() == 1) {
+  if (is_new && state.has_storage() && holder_count(state) == 1) {
     data_.take_new(state, name, TensorKind::OptimizerState);
   } else if (!is_new || state.device() == weight.device()) {
     data_.take(state, name, TensorKind::OptimizerState);

@@ -1,5 +1,6 @@
 """Training with a disk below the host: the same bits, within the limits, and planned."""
 
+import contextlib
 import copy
 import ctypes
 import gc
@@ -70,6 +71,25 @@ def test_most_of_the_model_data_on_the_disk_gives_the_same_bits(
         assert_same_bits(snapshot(model, stepper), expected)
         assert rt.totals.peak_host_bytes <= LIMITS["host_limit"]
     assert_same_bits(snapshot(model, stepper), expected)
+
+
+class LoadsCopies(torch.optim.AdamW):
+    def load_state_dict(self, saved):
+        for key, weight in enumerate(self.param_groups[0]["params"]):
+            self.state[weight] = copy.deepcopy(saved["state"][key])
+
+
+def test_state_that_was_deep_copied_can_go_to_the_disk(device, tmp_path):
+    plain, model = deep().to(TORCH_DEVICE), deep()
+    train(plain, plain_optimizer := LoadsCopies(plain.parameters()))
+    model.load_state_dict(plain.state_dict())
+    optimizer = LoadsCopies(model.parameters())
+    with twinmem.manage(model, optimizer, device, disk=tmp_path, **LIMITS):
+        optimizer.load_state_dict(plain_optimizer.state_dict())
+        for pair in ((plain, plain_optimizer), (model, optimizer)):
+            torch.manual_seed(2)
+            train(*pair)
+        assert_same_bits(snapshot(model, optimizer), snapshot(plain, plain_optimizer))
 
 
 def test_state_that_is_updated_in_slices_comes_from_the_disk(device, tmp_path):
@@ -254,3 +274,22 @@ def test_the_process_stays_within_the_limits_and_a_constant(device, tmp_path):
         levels.append(anonymous_bytes())
     # The emulated device is RAM too. The disk's threads take 17 MiB, and the program a little.
     assert max(levels) - start < (12 + 12 + 17 + 15) * 2**20 < weight_bytes(model) / 2
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("host_matrices", "policy"), [(8, "gemini"), (10, "auto"), (16, "auto")])
+def test_state_with_views_stays_in_ram_and_a_full_host_loses_nothing(
+    device, tmp_path, host_matrices, policy
+):
+    model = mlp(8)
+    steps(model, optimizer := adamw(model), 1)
+    optimizer.zero_grad()
+    moments = [each[key] for each in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+    views = [moment.view(-1) for moment in moments]
+    limits = {"model_data_limit": 12 * MATRIX, "host_limit": host_matrices * MATRIX}
+    with twinmem.manage(model, optimizer, device, policy=policy, disk=tmp_path, **limits):
+        for _ in range(4):
+            with contextlib.suppress(twinmem.HostMemoryError):
+                steps(model, optimizer, 1)
+    assert all(each.isfinite().all() for each in snapshot(model, optimizer).values())
+    assert all(moment.view(-1).equal(view) for moment, view in zip(moments, views, strict=True))
