@@ -171,8 +171,8 @@ def test_lora_on_a_streamed_model(device, tmp_path):
 def test_adapters_may_be_added_before_the_weights_are_streamed(device, tmp_path, whole, saver):
     from peft import LoraConfig, get_peft_model
 
-    def adapted(**options):
-        config = LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["norm"], **options)
+    def adapted():
+        config = LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["norm", "lm_head"])
         model = on_meta(lambda: get_peft_model(llama(), config))
         return model if whole else model.get_base_model()
 
@@ -189,9 +189,46 @@ def test_adapters_may_be_added_before_the_weights_are_streamed(device, tmp_path,
     with twinmem.manage(model, device=device, weights=tmp_path, init=True):
         assert model(tokens).logits.equal(plain.to(TORCH_DEVICE)(tokens).logits)
         assert all(w.any() for name, w in model.named_parameters() if "lora_A" in name)
-    # DoRA starts from the norms of the base weights, which PEFT took before they had values.
-    with pytest.raises(twinmem.InvalidArgumentError, match=r"nothing gave values to .*magnitude"):
-        twinmem.manage(adapted(use_dora=True), device=device, weights=tmp_path, init=True)
+
+
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_lora_starts_at_zero_whatever_its_parents_initialise(device, tmp_path, on_cpu):
+    from peft import LoraConfig, get_peft_model
+
+    def build():
+        return nn.Transformer(16, 2, 1, 1, 32, batch_first=True)
+
+    save_file(build().state_dict(), tmp_path / "model.safetensors")
+    model = on_meta(lambda: get_peft_model(build(), LoraConfig(target_modules=["linear1"])))
+    layer = model.get_base_model().decoder.layers[0].linear1
+    if on_cpu:
+        layer.lora_A.to_empty(device="cpu")
+        layer.lora_B.to_empty(device="cpu")
+        layer.reset_lora_parameters("default", True)
+    with twinmem.manage(model, device=device, weights=tmp_path, init=True):
+        assert layer.lora_A.default.weight.any()
+        assert not any(w.any() for name, w in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LoraConfig", {"use_dora": True}),
+        ("LoraConfig", {"init_lora_weights": False}),
+        ("LoraConfig", {"layer_replication": [[2, 4], [0, 2]]}),
+        ("AdaLoraConfig", {"total_step": 9}),
+        ("IA3Config", {}),
+        ("PromptTuningConfig", {"num_virtual_tokens": 2}),
+    ],
+)
+def test_other_adapters_must_come_after_the_weights(device, tmp_path, kind, options):
+    import peft
+
+    llama().save_pretrained(tmp_path)
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", **options)
+    model = peft.get_peft_model(on_meta(llama), config)
+    with pytest.raises(twinmem.InvalidArgumentError, match=r"Add this adapter after manage\(\)"):
+        twinmem.manage(model, device=device, weights=tmp_path, init=True)
 
 
 def test_a_new_head_needs_init(device, tmp_path):

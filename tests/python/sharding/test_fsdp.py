@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import twinmem
 from ranks import GPUS, example, on_ranks
-from support import DEVICE, ON_GPU, TORCH_DEVICE, assert_same_bits
+from support import DEVICE, ON_GPU, TORCH_DEVICE, assert_same_bits, llama
 
 WIDTH, INNER = 128, 256
 
@@ -286,6 +286,24 @@ def streams(group, kind, path):
 def test_weights_stream_into_a_sharded_meta_model(tmp_path, ranks, kind):
     save_file({k: v.clone() for k, v in net().state_dict().items()}, tmp_path / "net.safetensors")
     on_ranks(ranks, streams, kind, tmp_path / "net.safetensors")
+
+
+def streams_under_adapters(group, folder):
+    from peft import LoraConfig, get_peft_model
+
+    with torch.device("meta"):
+        model = get_peft_model(llama(), LoraConfig(target_modules=["q_proj"]))
+    for module in (*model.get_base_model().model.layers, model):
+        fully_shard(module, mesh=Layout(group).data)
+    tokens = torch.arange(8, device=TORCH_DEVICE)[None]
+    with manage(model, weights=folder, init=True), torch.no_grad():
+        assert model(tokens).logits.equal(llama().to(TORCH_DEVICE)(tokens).logits)
+        assert all(whole(w).any() for name, w in model.named_parameters() if "lora_A" in name)
+
+
+def test_base_weights_stream_into_a_sharded_model_with_adapters(tmp_path):
+    llama().save_pretrained(tmp_path)
+    on_ranks(1 if ON_GPU else 2, streams_under_adapters, tmp_path)
 
 
 def habits(group):

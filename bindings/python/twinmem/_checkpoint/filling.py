@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
 
 from twinmem import _core
-from twinmem._checkpoint import adapters
+from twinmem._checkpoint.adapters import Adapters
 from twinmem._checkpoint.parts import MODEL, Part, match, model_parts, some_of
 from twinmem._errors import InvalidArgumentError
 from twinmem._leaves import module_leaves
@@ -38,7 +38,7 @@ class Filler:
         if not isinstance(init, bool) and not callable(init):
             raise InvalidArgumentError(f"init must be True or a function, not {init!r}")
         self._model = model
-        self._adapter_configs = adapters.configs_of(model)
+        self._adapters = Adapters(model)
         self._init = None if isinstance(init, bool) else init
         own, buffers = module_leaves(model)
         self._unset = {tensor: name for name, tensor in own + buffers if tensor.is_meta}
@@ -52,6 +52,7 @@ class Filler:
                     f"{next(iter(self._unset.values()))} is on the meta device, so it has no "
                     "values. Pass weights= with safetensors files, or init=True"
                 )
+            self._check_adapters(self._unset.values())
             return
         shared_out = {tensor for _, tensor in own if sharded}
         parts = [
@@ -59,7 +60,8 @@ class Filler:
             for part in model_parts(model)
         ]
         found, missing = match(model, parts, self._reader, weights, new_allowed=bool(init))
-        lacking = [p.names[0] for p in missing if not (init and found and p.owner.is_meta)]
+        self._check_adapters(part.names[0] for part in missing)
+        lacking = [p.names[0] for p in missing if not (found and self._may_be_new(p, bool(init)))]
         if lacking:
             unused = self._reader.types(MODEL).keys() - {n for part in found for n in part.names}
             others = (
@@ -76,6 +78,13 @@ class Filler:
         for tensor in {part.owner for part in parts} - {part.owner for part in missing}:
             self._unset.pop(tensor, None)
             self._kept.discard(tensor)
+
+    def _check_adapters(self, new_names: Iterable[str]) -> None:
+        for name in new_names if self._init is None else ():
+            self._adapters.check_can_start(name)
+
+    def _may_be_new(self, part: Part, init: bool) -> bool:
+        return init if part.owner.is_meta else self._adapters.is_plain_lora(part.names[0])
 
     def fill(self, core: _core.Runtime) -> None:
         self.initialise()
@@ -109,6 +118,7 @@ class Filler:
             _mark_unset(tensor)
         with torch.no_grad():
             self._visit(self._model, None, set())
+            self._adapters.initialise(self._unset)
         # An initialiser may have put other tensors in the places of ours.
         present = set(_tensors(self._model))
         left = [name for t, name in self._unset.items() if t in present and _is_unset(t)]
@@ -127,12 +137,8 @@ class Filler:
         seen.add(module)
         # A transformers model has one method for all its modules.
         inherited = getattr(module, "_init_weights", inherited)
-        own_way = self._init is None and adapters.is_adapted_layer(module)
-        for child in [module.get_submodule("base_layer")] if own_way else module.children():
+        for child in module.children():
             self._visit(child, inherited, seen)
-        if own_way:
-            adapters.initialise(module, self._adapter_configs, self._unset)
-            return
         if any(weight in self._kept for _, weight in module_leaves(module)[0]):
             return
         if (initialise := self._init or inherited) is not None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from twinmem import _bitsandbytes, _core
-from twinmem._checkpoint import adapters
+from twinmem._checkpoint.adapters import Adapters, name_in_base
 from twinmem._checkpoint.stored_layout import StoredLayout
 from twinmem._errors import InvalidArgumentError
 from twinmem._leaves import is_wrapper, named_leaves
@@ -149,13 +149,18 @@ def _without_adapters(
     model: nn.Module, parts: list[Part], stored: Collection[str]
 ) -> tuple[nn.Module, list[Part]]:
     """The model and its names as they were before PEFT, unless it was saved with its adapters."""
-    if not adapters.configs_of(model):
+    adapters = Adapters(model)
+    names = [name for part in parts for name in part.names]
+    if not adapters.configs or any(n in stored and n != name_in_base(n, "") for n in names):
         return model, parts
-    base, prefix = adapters.base_of(model)
-    names = {name: adapters.name_in_base(name, prefix) for part in parts for name in part.names}
-    if any(name in stored for name, earlier in names.items() if name != earlier):
+    base, prefix = adapters.base()
+    if prefix and any(name in stored for name in names):
         return model, parts
-    return base, [dataclasses.replace(p, names=tuple(names[n] for n in p.names)) for p in parts]
+    earlier = [tuple(name_in_base(name, prefix) for name in part.names) for part in parts]
+    # The copy of a tied module is not tied, but the files may have only the other name.
+    tied = {name: each for each in sorted(earlier, key=len) for name in each}
+    pairs = zip(parts, earlier, strict=True)
+    return base, [dataclasses.replace(part, names=tied[each[0]]) for part, each in pairs]
 
 
 def _as_stored(model: nn.Module, parts: list[Part], stored: Collection[str]) -> list[Part]:
