@@ -4,6 +4,7 @@
 
 #include <ATen/ops/empty_strided.h>
 
+#include <twinmem/runtime/detail/checkpoint/streaming.h>
 #include <twinmem/runtime/detail/checkpoint/training.h>
 #include <twinmem/runtime/detail/sharding/setup.h>
 #include <twinmem/runtime/detail/torch/autograd.h>
@@ -35,6 +36,27 @@ at::Tensor in_old_layout(const ShardedWeight& weight, const at::Tensor& values) 
   if (values.strides() == c10::IntArrayRef(weight.strides)) return values;
   const at::Tensor old = at::empty_strided(weight.sizes, weight.strides, values.options());
   return old.is_non_overlapping_and_dense() ? old.copy_(values) : values;
+}
+
+/// The share, or a copy of it. It is undefined if it went with a file that the user has changed.
+at::Tensor readable_share(const at::Tensor& share) {
+  const Lock lock;
+  const detail::Managed found = detail::locate(share);
+  const detail::DiskFile* file = found ? found.engine->own_file(found.id) : nullptr;
+  if (file == nullptr || !file->changed()) return share;
+  try {
+    return detail::copy_out(share);
+  } catch (const DiskError&) {
+    return {};
+  }
+}
+
+/// Collective.
+bool all_have_shares(Sharder& sharder, const ShardedWeight& weight, bool has_own) {
+  const Lock lock;
+  const std::vector<std::string> notes =
+      sharder.meet("gathering " + weight.name, has_own ? "" : "lost");
+  return std::ranges::all_of(notes, &std::string::empty);
 }
 
 }  // namespace
@@ -233,7 +255,11 @@ void ShardedRuntime::close(bool gather) {
     const std::shared_ptr<void> shares = local_shares();
     for (const ShardedWeight& weight : gather ? weights : std::vector<ShardedWeight>()) {
       const at::Tensor& own = weight.parameter;
-      const at::Tensor values = assemble(own, own);
+      const at::Tensor share = readable_share(own);
+      const at::Tensor values =
+          all_have_shares(*sharder_, weight, share.defined())
+              ? assemble(own, share)
+              : at::empty_strided(weight.sizes, weight.strides, own.options().device(c10::kMeta));
       wholes.emplace_back(values, own.grad().defined() ? assemble(own, own.grad()) : at::Tensor());
       bytes += static_cast<std::int64_t>(values.nbytes());
     }
@@ -257,9 +283,13 @@ void ShardedRuntime::close(bool gather) {
     detail::log(detail::LogLevel::Warning, "the whole model's data does not fit on ", origin_.str(),
                 ", so close() leaves it on the CPU");
   }
+  if (std::ranges::any_of(wholes, [](const auto& each) { return each.first.is_meta(); })) {
+    detail::log(detail::LogLevel::Warning, "a file of weights= has changed, so close() leaves the ",
+                "weights that some rank had only there on the meta device, without values");
+  }
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const auto [values, gradient] = std::exchange(wholes[i], {});
-    weights[i].parameter.set_data(values.to(target));
+    detail::assign_data(weights[i].parameter, values.is_meta() ? values : values.to(target));
     weights[i].parameter.mutable_grad() = gradient.defined() ? gradient.to(target) : gradient;
   }
   for (const auto& [name, buffer] : buffers) {

@@ -21,6 +21,17 @@ using nlohmann::json;
 constexpr const char* kWayOut =
     "Build it as it was, or load the weights alone (in Python, pass optimizers=False)";
 
+/// Whether a weight that is about to be loaded is read from a file of the user's. If that file has
+/// changed, the weight lets go of it, so that the load can repair the run.
+bool stays_in_own_file(const at::Tensor& weight) {
+  const Lock lock;
+  const Managed found = locate(weight);
+  const DiskFile* file = found ? found.engine->own_file(found.id) : nullptr;
+  if (file == nullptr || !file->changed()) return file != nullptr;
+  found.engine->forget_disk_values(found.id);
+  return false;
+}
+
 }  // namespace
 
 Restoration::Restoration(RuntimeCore& runtime, Distribution* ranks,
@@ -242,14 +253,9 @@ void Restoration::reserve() {
 }
 
 void Restoration::read() {
-  const auto in_own_file = [](const at::Tensor& values) {
-    const Lock lock;
-    const Managed found = locate(values);
-    return found && found.engine->own_file(found.id) != nullptr;
-  };
   for (const Piece& piece : model_pieces_) {
     // A frozen weight that was written again would need room in the spill file.
-    if (in_own_file(piece.values) && reader_.has_same_bytes(piece)) continue;
+    if (stays_in_own_file(piece.values) && reader_.has_same_bytes(piece)) continue;
     // An optimizer that keeps more precision than the weight must hear of the write.
     if (!masters_kept_ && !with_state_.contains(key_of(piece.values))) {
       const Lock lock;

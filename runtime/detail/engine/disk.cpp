@@ -71,6 +71,15 @@ const DiskFile* Engine::own_file(TensorId id) const {
   return copy != nullptr && !copy->file().is_spill() ? &copy->file() : nullptr;
 }
 
+void Engine::forget_disk_values(TensorId id) {
+  await_turn();
+  Block& block = *transfers_.block(id);
+  if (!block.only_on_disk()) return;
+  const std::shared_ptr<void> held = transfers_.disk()->hold(id);
+  transfers_.disk()->reserve_host(block);
+  transfers_.disk()->forget(block);
+}
+
 c10::Storage Engine::leave_on_disk(const c10::Storage& storage) {
   await_turn();
   Block& block = *Block::of(storage);

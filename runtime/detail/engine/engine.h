@@ -278,6 +278,9 @@ class Engine final : public BlockOwner,
   }
   /// The file of the user's that has a tensor's values, or null.
   [[nodiscard]] const DiskFile* own_file(TensorId id) const;
+  /// For a caller that is going to write all of a tensor. If that is only on the disk, it gets a
+  /// host copy without values in place of a read.
+  void forget_disk_values(TensorId id);
   /// False for a tensor that came from the meta device and has not been written yet.
   [[nodiscard]] bool has_values(TensorId id) const {
     return transfers_.block(id)->visible_data() != nullptr;

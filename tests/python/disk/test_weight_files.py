@@ -11,7 +11,16 @@ from torch.distributed.fsdp import fully_shard
 
 import twinmem
 from ranks import on_ranks
-from support import DEVICE, TORCH_DEVICE, assert_same_bits, mlp, mlp_loss, snapshot, weight_bytes
+from support import (
+    DEVICE,
+    ON_GPU,
+    TORCH_DEVICE,
+    assert_same_bits,
+    mlp,
+    mlp_loss,
+    snapshot,
+    weight_bytes,
+)
 from twins import deferred_adamw, steps
 
 LIMITS = {"model_data_limit": "96KiB", "host_limit": "64KiB"}
@@ -127,7 +136,7 @@ def reads_shares(group, path, by_fsdp):
 
 @pytest.mark.parametrize("by_fsdp", [False, True])
 def test_frozen_shares_are_read_from_the_files_too(path, by_fsdp):
-    on_ranks(3, reads_shares, path, by_fsdp)
+    on_ranks(2 if ON_GPU else 3, reads_shares, path, by_fsdp)
 
 
 @pytest.mark.parametrize("how", ["removed", "replaced", "touched"])
@@ -164,14 +173,48 @@ def test_other_changes_are_a_named_error(device, path, how, read_before):
         assert loss(model) == expected
 
 
-def test_close_works_after_the_file_is_overwritten(device, path, capfd):
-    model, rt = loaded(device, path)
-    loss(model)
-    path.write_bytes(bytes(path.stat().st_size))
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
     os.utime(path, (1, 1))
-    rt.close()
-    assert rt.closed
-    assert "on the meta device, without values" in capfd.readouterr().err
+
+
+def assert_right_or_on_meta(model):
     kept = {name: weight for name, weight in model.state_dict().items() if not weight.is_meta}
     assert 0 < len(kept) < len(model.state_dict())
     assert_same_bits(kept, {name: mlp(24).state_dict()[name] for name in kept})
+
+
+def test_close_works_after_the_file_is_overwritten(device, path, capfd):
+    model, rt = loaded(device, path)
+    loss(model)
+    overwrite(path)
+    rt.close()
+    assert rt.closed
+    assert "on the meta device, without values" in capfd.readouterr().err
+    assert_right_or_on_meta(model)
+
+
+def closes_shares(group, path):
+    model, rt = sharded(group, path, by_fsdp=False)
+    loss(model)
+    rt.barrier()
+    overwrite(path)
+    rt.barrier()
+    rt.close()
+    assert_right_or_on_meta(model)
+
+
+def test_ranks_close_together_after_the_file_is_overwritten(path):
+    on_ranks(2, closes_shares, path)
+
+
+def test_a_load_repairs_a_run_whose_file_is_overwritten(device, path):
+    model, rt = loaded(device, path)
+    with rt:
+        expected = loss(model)
+        rt.save(path.parent / "checkpoint")
+        overwrite(path)
+        rt.load(path.parent / "checkpoint")
+        assert loss(model) == expected
+    assert_same_bits(snapshot(model), snapshot(mlp(24)))

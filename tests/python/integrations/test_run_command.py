@@ -133,6 +133,7 @@ def test_a_package_stays_the_main_module_and_may_close_its_output(tmp_path, monk
         (["-m", "no_such_module"], 1, "there is no module"),
         (["-m", "json.no_such_module"], 1, "there is no module"),
         ([sys.executable, "a.py"], 1, "is no Python script"),
+        ([pickle.__cached__], 1, "is no Python script"),
     ],
 )
 def test_wrong_usage_is_named(capsys, arguments, code, words):

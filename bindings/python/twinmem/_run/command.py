@@ -79,7 +79,7 @@ def _find_script(name: str) -> str:
         raise InvalidArgumentError(f"there is no script {name}")
     with open(path, "rb") as file:
         first_line = file.readline(1024)
-    if b"\0" in first_line:
+    if b"\0" in first_line or first_line.startswith(importlib.util.MAGIC_NUMBER):
         raise InvalidArgumentError(f"{path} is no Python script. Give the script itself")
     return path
 
