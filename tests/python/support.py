@@ -3,6 +3,7 @@
 import gc
 import os
 
+import pytest
 import torch
 from torch import nn
 
@@ -10,6 +11,11 @@ DEVICE = os.environ.get("TWINMEM_TEST_DEVICE", "emulated")
 ON_GPU = DEVICE.startswith("cuda")
 TORCH_DEVICE = torch.device(DEVICE if ON_GPU else "cpu")
 WIDTH = 64
+
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript"
+)
 
 
 def free_leftovers():

@@ -17,7 +17,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.optim import swa_utils
 
 import twinmem
-from support import TORCH_DEVICE, WIDTH, mlp, mlp_loss, weight_bytes
+from support import TORCH_DEVICE, WIDTH, mlp, mlp_loss, needs_torchscript, weight_bytes
 from twins import assert_like_plain, evict_all, evicted_model, steps
 
 
@@ -116,6 +116,21 @@ def reading(model, _):
     yield torch.from_dlpack(weight.detach()).clone()
     yield weight.detach().to_sparse().to_dense()
     yield weight.untyped_storage().cpu().tolist()
+
+
+@habit
+def making_tensors_like_a_weight(model, _):
+    weight = model[0][0].weight
+    yield weight.new_tensor([1.5])
+    yield weight.new_tensor(2, dtype=torch.long, device="cpu")
+    yield weight.data.new(2, 3).zero_()
+    yield weight.grad.new([0.5])
+    yield weight.new(weight.detach())
+
+    def add_one(tensor):
+        return tensor + tensor.new_tensor([1.0]) + tensor.new(1).zero_()
+
+    yield torch.compile(add_one, backend="aot_eager", fullgraph=True)(weight.detach())
 
 
 @habit
@@ -391,6 +406,7 @@ def test_a_sparse_embedding(device):
     assert_like_plain(device, run, build=build, optimizer=lambda m: torch.optim.SGD(m.parameters()))
 
 
+@needs_torchscript
 def test_a_scripted_block(device):
     def build():
         model = mlp()

@@ -99,6 +99,7 @@ _patches: patches.SharedPatches[Guards] = patches.SharedPatches(
     lambda: [
         patches.before_swap(_refuse_swap),
         *patches.before_raw_reads(_settle),
+        *patches.around_constructors(),
         patches.before_compiling(_compiling),
         *patches.around_compiled_graphs(_run_graph, _graph_built),
         patches.around_saved_tensors(_core.with_originals),

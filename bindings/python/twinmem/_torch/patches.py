@@ -24,6 +24,9 @@ from twinmem._errors import StateError
 
 T = TypeVar("T")
 
+#: The dispatch key that marks managed tensors.
+_KEY = torch._C._dispatch_key_parse("DeferredInit")
+
 
 class Undoable(Protocol):
     def remove(self) -> None: ...
@@ -131,6 +134,19 @@ def before_raw_reads(settle: Callable[[], None]) -> list[Undoable]:
     ]
 
 
+def around_constructors() -> list[Undoable]:
+    """`new` and `new_tensor` take the device from a tensor's highest dispatch key, and fail on
+    twinmem's. They need only the dtype and the device, so an empty tensor stands in."""
+
+    @torch.compiler.disable
+    def construct(original: Callable[..., Any], like: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._dispatch_keys(like).has(_KEY):
+            like = torch.empty(0, dtype=like.dtype, device=like.device)
+        return original(like, *args, **kwargs)
+
+    return [_around(torch.Tensor, name, construct) for name in ("new", "new_tensor")]
+
+
 def around_storage_copies(
     is_spilled: Callable[[Any], bool], copy_spilled: Callable[[Any, Any], bool]
 ) -> list[Undoable]:
@@ -199,10 +215,9 @@ def see_ops_inside(kind: type) -> None:
     shows it to twinmem's key again. It lasts, since views of managed tensors keep that key."""
     original = inspect.getattr_static(kind, "__torch_dispatch__")
     function = getattr(original, "__func__", original)
-    key = torch._C._dispatch_key_parse("DeferredInit")
 
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._SetExcludeDispatchKeyGuard(key, False):
+        with torch._C._SetExcludeDispatchKeyGuard(_KEY, False):
             return function(*args, **kwargs)
 
     hidden = torch.compiler.disable(dispatch)
