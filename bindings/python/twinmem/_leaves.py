@@ -78,9 +78,8 @@ def with_leaves(
         return replace(tensor)
     if not dtensors.is_dtensor(tensor):
         patches.see_ops_inside(type(tensor))
-    inner, context = internals.flatten(tensor)
-    inner = {key: with_leaves(each, replace) for key, each in inner.items()}
-    made = internals.unflatten(type(tensor), inner, context, tensor.shape, tensor.stride())
+    inner = internals.flatten(tensor)[0].items()
+    made = internals.with_inner(tensor, {key: with_leaves(each, replace) for key, each in inner})
     follow_leaves([made])
     return made
 

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 import twinmem
-from support import TORCH_DEVICE, WIDTH, assert_same_bits, mlp, snapshot
+from support import TORCH_DEVICE, WIDTH, assert_same_bits, mlp, needs_torchscript, snapshot
 from twins import evicted_model, steps
 
 
+@needs_torchscript
 def test_scripting_a_managed_model_names_the_way_out(device):
     with evicted_model(device) as (model, _, _), pytest.raises(AttributeError, match="before man"):
         torch.jit.script(model)

@@ -14,6 +14,7 @@ from support import (
     llama,
     mlp,
     mlp_loss,
+    needs_torchscript,
     snapshot,
     train,
     weight_bytes,
@@ -245,6 +246,7 @@ def test_the_model_comes_back_bit_for_bit(device, end):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@needs_torchscript
 def test_a_scripted_model_is_traced(device):
     model = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
     before = snapshot(model)

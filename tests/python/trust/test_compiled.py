@@ -9,7 +9,16 @@ from torch import nn
 
 import twinmem
 from ranks import on_ranks
-from support import DEVICE, TORCH_DEVICE, WIDTH, assert_same_bits, mlp, mlp_loss, snapshot
+from support import (
+    DEVICE,
+    TORCH_DEVICE,
+    WIDTH,
+    assert_same_bits,
+    mlp,
+    mlp_loss,
+    needs_torchscript,
+    snapshot,
+)
 from twinmem._leaves import leaves
 from twins import assert_like_plain, deferred_adamw, evicted_model, sgd, steps
 
@@ -135,6 +144,7 @@ def by_safetensors(model):
 
 @pytest.mark.parametrize("cpu_share", [0, 1])
 @pytest.mark.parametrize("saved", [by_torch_save, by_torchscript, by_safetensors])
+@needs_torchscript
 def test_savers_that_read_raw_storages_get_current_values(device, saved, cpu_share):
     model = torch.jit.script(mlp())
     optimizer = twinmem.optim.AdamW(model.parameters(), lr=0.1, cpu_share=cpu_share)

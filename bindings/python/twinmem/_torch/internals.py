@@ -52,6 +52,13 @@ def unflatten(
     return made
 
 
+def with_inner(wrapper: Any, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    """A new wrapper around other tensors. It keeps what is no tensor, such as a DTensor's mesh."""
+    names, context = wrapper.__tensor_flatten__()
+    inner = {name: getattr(wrapper, name) for name in names} | tensors
+    return unflatten(type(wrapper), inner, context, wrapper.shape, wrapper.stride())
+
+
 def empty_wrapper(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A tensor of the class, shape and dtype of `like` on `device`, with nothing inside."""
     with torch.inference_mode(like.is_inference()):
