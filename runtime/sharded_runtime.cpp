@@ -6,6 +6,7 @@
 
 #include <twinmem/runtime/detail/checkpoint/streaming.h>
 #include <twinmem/runtime/detail/checkpoint/training.h>
+#include <twinmem/runtime/detail/engine/spilled_storages.h>
 #include <twinmem/runtime/detail/sharding/setup.h>
 #include <twinmem/runtime/detail/torch/autograd.h>
 #include <twinmem/stateful_tensor/detail/base/lock.h>
@@ -40,10 +41,7 @@ at::Tensor in_old_layout(const ShardedWeight& weight, const at::Tensor& values) 
 
 /// The share, or a copy of it. It is undefined if it went with a file that the user has changed.
 at::Tensor readable_share(const at::Tensor& share) {
-  const Lock lock;
-  const detail::Managed found = detail::locate(share);
-  const detail::DiskFile* file = found ? found.engine->own_file(found.id) : nullptr;
-  if (file == nullptr || !file->changed()) return share;
+  if (detail::changed_file_of(share.storage()) == nullptr) return share;
   try {
     return detail::copy_out(share);
   } catch (const DiskError&) {
@@ -51,12 +49,21 @@ at::Tensor readable_share(const at::Tensor& share) {
   }
 }
 
-/// Collective.
-bool all_have_shares(Sharder& sharder, const ShardedWeight& weight, bool has_own) {
+/// Collective. This rank's share of each weight, which is undefined if any rank has lost its own.
+std::vector<at::Tensor> shares_to_gather(Sharder& sharder) {
   const Lock lock;
-  const std::vector<std::string> notes =
-      sharder.meet("gathering " + weight.name, has_own ? "" : "lost");
-  return std::ranges::all_of(notes, &std::string::empty);
+  std::vector<at::Tensor> shares;
+  std::string has_share;
+  for (const ShardedWeight& weight : sharder.model().weights) {
+    shares.push_back(readable_share(weight.parameter));
+    has_share += shares.back().defined() ? 'y' : 'n';
+  }
+  for (const std::string& note : sharder.meet("gathering the weights", has_share)) {
+    for (std::size_t i = 0; i < shares.size(); ++i) {
+      if (note.at(i) == 'n') shares[i].reset();
+    }
+  }
+  return shares;
 }
 
 }  // namespace
@@ -253,11 +260,12 @@ void ShardedRuntime::close(bool gather) {
   std::int64_t bytes = 0;
   {
     const std::shared_ptr<void> shares = local_shares();
-    for (const ShardedWeight& weight : gather ? weights : std::vector<ShardedWeight>()) {
+    for (const at::Tensor& share :
+         gather ? shares_to_gather(*sharder_) : std::vector<at::Tensor>()) {
+      const ShardedWeight& weight = weights[wholes.size()];
       const at::Tensor& own = weight.parameter;
-      const at::Tensor share = readable_share(own);
       const at::Tensor values =
-          all_have_shares(*sharder_, weight, share.defined())
+          share.defined()
               ? assemble(own, share)
               : at::empty_strided(weight.sizes, weight.strides, own.options().device(c10::kMeta));
       wholes.emplace_back(values, own.grad().defined() ? assemble(own, own.grad()) : at::Tensor());

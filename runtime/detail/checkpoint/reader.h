@@ -46,7 +46,7 @@ class TWINMEM_API CheckpointReader {
   void check_index() const;
   /// Writes into pieces that passed the check.
   void read(const std::vector<Piece>& pieces);
-  /// The same, but if `runtime` has a disk, a tensor whose bytes lie in a row in one file takes
+  /// The same, but if `runtime` has a disk, a tensor that is one unbroken range of a file takes
   /// that for its disk copy. It is then read as it is needed, and never written.
   void read_or_refer(const std::vector<Piece>& pieces, RuntimeCore& runtime);
   /// Whether reading a piece that passed the check would change nothing.

@@ -35,6 +35,12 @@ bool check_spilled(const c10::Storage& storage) {
   return copy != nullptr;
 }
 
+const DiskFile* changed_file_of(const c10::Storage& storage) {
+  const Managed found = locate(storage);
+  const DiskFile* file = found ? found.engine->own_file(found.id) : nullptr;
+  return file != nullptr && file->changed() ? file : nullptr;
+}
+
 bool copy_spilled(const c10::Storage& target, const c10::Storage& source) {
   if (in_forked_child()) return false;
   {

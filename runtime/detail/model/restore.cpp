@@ -51,8 +51,8 @@ c10::Storage copy_of_values(Engine& engine, const c10::Storage& old, c10::Device
   try {
     return plain_copy(engine, old, target);
   } catch (const DiskError&) {
-    const DiskFile* file = found ? found.engine->own_file(found.id) : nullptr;
-    if (file == nullptr || !file->changed()) throw;
+    const DiskFile* file = changed_file_of(old);
+    if (file == nullptr) throw;
     changed_files.insert(file->path());
     return {};
   }
