@@ -61,6 +61,8 @@ def _steps(table: Record) -> list[str]:
     if ours and (floor := table.get("floor_seconds")):
         over = ours["step_seconds"] / floor
         notes.append(f"The floor is {floor:.3f} s, and twinmem takes {over:.2f} times that.")
+    if rates := [row["link_bytes_per_second"] for row in shown if "link_bytes_per_second" in row]:
+        notes.append(f"The halved link carried {max(rates) / 1e9:.0f} GB/s up.")
     others = [
         f"{row['system']} ({row['setting'] or 'defaults'}): {_outcome(row)}"
         for rows, best in zip(systems, shown, strict=True)

@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+import half_link
 import harness
 import origin
 import peer_ops
@@ -67,12 +68,16 @@ def measure_origin(commit: str, tiny: bool) -> tuple[Record, bool]:
 
 
 def measure_row(fork: bool, row: Row) -> Record:
-    return harness.in_own_process(
-        functools.partial(with_packages, row.packages, row.measure),
-        max(LEAST_TIMEOUT_SECONDS, 2.5 * row.seconds),
-        fork=fork,
+    measure = functools.partial(with_packages, row.packages, row.measure)
+    run = functools.partial(
+        harness.in_own_process,
+        most_seconds=max(LEAST_TIMEOUT_SECONDS, 2.5 * row.seconds),
         spare_ram_bytes=SPARE_RAM_BYTES,
     )
+    if not row.half_link:
+        return run(measure, fork=fork)
+    with half_link.preloaded():
+        return run(functools.partial(half_link.with_link_rate, measure), fork=False)
 
 
 def print_list(all_tables: dict[str, Table], with_rows: bool) -> None:

@@ -26,6 +26,8 @@ class Row:
     packages: Collection[str] = ()
     #: The sequence length, in a table of lengths.
     tokens: int | None = None
+    #: Whether it runs with the link at half its rate.
+    half_link: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,7 +45,6 @@ SETTINGS = {
     "reflow:3": "3 main cores",
     "zero3:0.55": "55% offloaded",
     "zero3:0.75": "75% offloaded",
-    "zero3:0.8": "80% offloaded",
     "roundpipe:1": "whole batches",
     "roundpipe:2": "batches in 2 parts",
     "flashoptim:16": "no master",
@@ -167,16 +166,13 @@ def _context_8bit(options: Options) -> Table:
     return _lengths(options, "8-bit or bf16 state", series)
 
 
-def _small_cpu(options: Options) -> Table:
-    jobs = {
-        "all": ("twinmem on all cores", Workload("3B", 24)),
-        "six": ("twinmem on 6 threads with AVX2", Workload("3B", 24, cores=8, simd="avx2")),
-    }
-    rows = [
-        dataclasses.replace(_train_row(options, "twinmem", job, 30), key=key, system=label)
-        for key, (label, job) in jobs.items()
-    ]
-    return Table("3B in 24 GiB, fp32 state, 8K tokens a step, with a smaller CPU", rows)
+def _desktop(options: Options, job: Workload, seconds: Mapping[str, float]) -> Table:
+    """The job on 8 cores, of which twinmem updates on 6 with AVX2, and with half of the link."""
+    table = _steps(options, dataclasses.replace(job, cores=8, simd="avx2"), seconds)
+    rows = [dataclasses.replace(row, half_link=True) for row in table.rows]
+    ours = table.rows[0]
+    rows.append(dataclasses.replace(ours, key="whole-link", system="twinmem with the whole link"))
+    return Table(f"{table.title}, on 8 cores and half of the link", rows)
 
 
 def _trainer(options: Options) -> Table:
@@ -234,16 +230,15 @@ def all_tables(options: Options) -> dict[str, Table]:
     def optional(job: Workload, seconds: Mapping[str, float]) -> Table:
         return dataclasses.replace(_steps(options, job, seconds), optional=True)
 
-    ours = {"compute": 10, "twinmem": 25}
-    deepspeed = {"reflow:1": 55, "zero3:0.75": 55, "reflow:3": 55, "zero3:0.8": 60}
-    others = {"resident": 11, "fsdp2": 60, "roundpipe:1": 75, "roundpipe:2": 70}
+    ours = {"twinmem": 25, "compute": 10, "resident": 11}
+    deepspeed = {"reflow:1": 55, "zero3:0.75": 55, "reflow:3": 55}
+    others = {"fsdp2": 60, "roundpipe:1": 75, "roundpipe:2": 70}
     large_peers = ("reflow:1+release", "zero3+release", "fsdp2+release", "roundpipe:1")
     in_8_bits = {"bitsandbytes": 14, "flashoptim:24": 16, "torchao": 35, "flashoptim:16": 14}
     large_8_bits = {"bitsandbytes": 8, "flashoptim:24": 8, "torchao+release": 80}
     long = {"compute": 80, "twinmem:0": 90, "reflow:1+release+save_on_cpu": 140}
     return {
-        "3B-deepspeed": plotted(small, ours | deepspeed),
-        "3B-others": plotted(small, ours | others),
+        "3B": plotted(small, ours | deepspeed | others),
         "8B": _steps(
             options, large, {"twinmem": 75, "compute": 14} | dict.fromkeys(large_peers, 60)
         ),
@@ -254,7 +249,8 @@ def all_tables(options: Options) -> dict[str, Table]:
         "trainer": _trainer(options),
         "diffusion": _diffusion(options),
         "lora": _lora(options),
-        "small-cpu": _small_cpu(options),
+        "3B-desktop": _desktop(options, small, {"twinmem": 45, "reflow:1": 75}),
+        "8B-desktop": _desktop(options, large, {"adamw8bit": 60}),
         "policies": _policies(options),
         "3B-32K": optional(
             Workload("3B", 24, micro_batches=4), {"compute": 20, "twinmem": 50, "resident": 20}

@@ -280,3 +280,28 @@ assert [row.key for row in run.select(every, ["trainer:adamw"])["trainer"]] == [
 print([name for name in systems.PACKAGES.values() if sys.modules.get(name)])
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=BENCH, text=True) == "[]\n"
+
+
+def test_the_halved_link_repeats_only_copies_between_the_host_and_the_gpu(tmp_path):
+    runtime = """
+    extern "C" int cudaMemcpyAsync(int* calls, void*, long bytes, int, void*) {
+      ++*calls;
+      return bytes < 0;
+    }"""
+    compiler = ["c++", "-shared", "-fPIC", "-x", "c++", "-", "-o", tmp_path / "runtime.so"]
+    subprocess.run(compiler, input=runtime, text=True, check=True)
+    copies = f"""
+import ctypes
+ctypes.CDLL({str(tmp_path / "runtime.so")!r}, ctypes.RTLD_GLOBAL)
+for size, kind in ((8, 1), (8, 2), (8, 3), (-8, 1)):
+    calls = ctypes.c_int()
+    arguments = ctypes.byref(calls), None, ctypes.c_long(size), kind, None
+    print(ctypes.CDLL(None).cudaMemcpyAsync(*arguments), calls.value)
+"""
+    program = f"""
+import subprocess, sys, half_link
+with half_link.preloaded():
+    subprocess.run([sys.executable, "-c", {copies!r}], check=True)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=BENCH, text=True)
+    assert printed.splitlines() == ["0 2", "0 2", "0 1", "1 1"]
