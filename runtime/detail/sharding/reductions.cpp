@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <ATen/ScalarOps.h>
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/mul.h>
 #include <absl/cleanup/cleanup.h>
@@ -65,7 +66,8 @@ void Reductions::add(ShardedWeight& weight, const at::Tensor& gradient, bool red
     if (bucket->filled[weight.place]) {
       target.add_(values, scale);
     } else {
-      at::mul_out(target, values, scale);
+      // With a plain number, PyTorch would multiply into a temporary and copy that.
+      at::mul_out(target, values, at::native::wrapped_scalar_tensor(scale));
     }
   }
   bucket->filled[weight.place] = true;
