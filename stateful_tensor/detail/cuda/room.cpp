@@ -64,7 +64,7 @@ bool CudaRoom::let_go_of_pages() {
 
 std::int64_t CudaRoom::measure() {
   const DeviceCache::Levels now = cache_->levels();
-  reserved_bytes_ = now.reserved_bytes;
+  if (reserved_bytes_.exchange(now.reserved_bytes) != now.reserved_bytes) sure_hole_bytes_ = 0;
   finish_flush(now);
   return allocated_bytes_ = now.allocated_bytes - stitcher_.excess_bytes();
 }
@@ -75,6 +75,7 @@ bool CudaRoom::finish_flush(const DeviceCache::Levels& now) {
   // The user can reset the count.
   const std::int64_t flushes = now.flushes - flushes_.exchange(now.flushes);
   if (flushes <= 0) return false;
+  sure_hole_bytes_ = 0;
   flushes_seen_ += flushes;
   strain_in_stitches_ += flushes * kStitchesPerFlush;
   return let_go_of_pages();
@@ -109,7 +110,10 @@ c10::DataPtr CudaRoom::allocate(std::int64_t bytes) {
 }
 
 void CudaRoom::with_room(std::int64_t bytes, absl::FunctionRef<void()> attempt) {
-  if (!gauge_->watched()) let_go_of_pages();
+  if (!gauge_->watched()) {
+    sure_hole_bytes_ = 0;
+    let_go_of_pages();
+  }
   if (!gauge_->watched() || bytes <= 0) return attempt();
   if (bytes > threshold_bytes_ - allocated_bytes_) {
     const std::int64_t excess = bytes - (threshold_bytes_ - measure());
@@ -119,6 +123,7 @@ void CudaRoom::with_room(std::int64_t bytes, absl::FunctionRef<void()> attempt) 
     try {
       check_cap(bytes);
       attempt();
+      if (bytes > kSmallBytes) sure_hole_bytes_ -= round_up(bytes, kGrainBytes);
       gauge_->report(measure());
       return;
     } catch (c10::OutOfMemoryError& error) {
@@ -129,13 +134,21 @@ void CudaRoom::with_room(std::int64_t bytes, absl::FunctionRef<void()> attempt) 
   }
 }
 
+bool CudaRoom::needs_stitch(std::int64_t bytes) {
+  if (bytes <= sure_hole_bytes_ || !stitcher_.can_stitch()) return false;
+  const std::int64_t largest = cache_->largest_hole_bytes();
+  // A stitch takes the largest holes.
+  sure_hole_bytes_ = largest < bytes ? 0 : largest;
+  return largest < bytes;
+}
+
 /// Serves a request for which PyTorch would flush its cache. Null leaves it to PyTorch.
 c10::DataPtr CudaRoom::without_flush(std::int64_t bytes) {
   if (bytes <= kSmallBytes || open_pools_ > 0 || !gauge_->watched()) return {};
   const std::int64_t most_bytes =
       usable_bytes_ - std::min(kMostSmallRoomBytes, usable_bytes_ / kSmallRoomDivisor);
   const auto growth_bytes = [&] { return most_bytes - reserved_bytes_; };
-  if (bytes <= growth_bytes() || !stitcher_.needed_for(bytes)) return {};
+  if (bytes <= growth_bytes() || !needs_stitch(bytes)) return {};
   measure();
   if (bytes <= growth_bytes()) return {};
 
@@ -144,7 +157,7 @@ c10::DataPtr CudaRoom::without_flush(std::int64_t bytes) {
   TORCH_CHECK_WITH(OutOfMemoryError,
                    !prefetch || stitcher_.excess_bytes() < usable_bytes_ / kMostWasteDivisor,
                    "no hole is large enough");
-  for (int round = 0; stitcher_.needed_for(bytes); ++round) {
+  for (int round = 0; needs_stitch(bytes); ++round) {
     auto [data, missing_bytes] = stitcher_.allocate(bytes, growth_bytes());
     if (data || missing_bytes == 0) return std::move(data);
     TORCH_CHECK_WITH(OutOfMemoryError, !prefetch, "too few pages are free");

@@ -47,6 +47,7 @@ class CudaRoom {
   bool finish_flush(const DeviceCache::Levels& now);
   void check_cap(std::int64_t bytes);
   bool reclaim(std::int64_t bytes);
+  bool needs_stitch(std::int64_t bytes);
   c10::DataPtr without_flush(std::int64_t bytes);
 
   std::unique_ptr<DeviceCache> cache_;
@@ -58,6 +59,8 @@ class CudaRoom {
   // The cache's levels at the last `measure`.
   std::atomic<std::int64_t> allocated_bytes_{0};
   std::atomic<std::int64_t> reserved_bytes_{0};
+  /// Some hole is at least this large. It spares most allocations a walk over PyTorch's holes.
+  std::atomic<std::int64_t> sure_hole_bytes_{0};
   std::atomic<std::int64_t> flushes_;
   /// Unlike PyTorch's count, the user cannot reset this one.
   std::atomic<std::int64_t> flushes_seen_{0};

@@ -112,8 +112,8 @@ Stitcher::Stitcher(DeviceCache& cache) : cache_(cache) {}
 
 Stitcher::~Stitcher() = default;
 
-bool Stitcher::needed_for(std::int64_t bytes) const {
-  return !driver_refused_ && cache_.has_pages() && cache_.largest_hole_bytes() < bytes;
+bool Stitcher::can_stitch() const {
+  return !driver_refused_ && cache_.has_pages();
 }
 
 Stitcher::Attempt Stitcher::allocate(std::int64_t bytes, std::int64_t growth_bytes) {

@@ -50,8 +50,7 @@ class Stitcher {
   explicit Stitcher(DeviceCache& cache);
   ~Stitcher();
 
-  /// Whether no hole can take `bytes`, and stitching is possible.
-  [[nodiscard]] bool needed_for(std::int64_t bytes) const;
+  [[nodiscard]] bool can_stitch() const;
   /// Allocates for the current stream. The cache may still grow by `growth_bytes`.
   Attempt allocate(std::int64_t bytes, std::int64_t growth_bytes);
   /// Returns false, and does nothing, if no stitcher made `data`.

@@ -78,6 +78,7 @@ class FakeCache final : public detail::DeviceCache {
   [[nodiscard]] std::int64_t page_bytes() const override { return kPage; }
 
   [[nodiscard]] std::int64_t largest_hole_bytes() const override {
+    ++hole_searches;
     std::int64_t largest = 0;
     for (const auto& [start, span] : spans_) {
       if (span.state == SpanState::Free) largest = std::max(largest, span.bytes);
@@ -117,6 +118,7 @@ class FakeCache final : public detail::DeviceCache {
   double fraction = 1;
   std::int64_t flushes = 0;
   int recorded = 0;
+  mutable int hole_searches = 0;
   bool expandable = true;
   bool in_capture = false;
   bool refuses_mappings = false;

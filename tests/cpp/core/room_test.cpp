@@ -82,6 +82,20 @@ TEST_CASE("a request that no hole can take is stitched from several, without a f
   CHECK(card.cache.levels().allocated_bytes == 280 * kMiB);
 }
 
+TEST_CASE("the holes are searched again only when the largest may have been used up") {
+  Card card;
+  card.fragment({0, 1, 4, 6});
+  for (int i = 0; i < 4; ++i) card.pinned.push_back(card.take(16 * kMiB));
+  CHECK(card.cache.hole_searches == 1);
+  // This fits what is left of the largest hole, and the next request fits no hole.
+  card.pinned.push_back(card.take(70 * kMiB));
+  card.pinned[8] = {};
+  card.pinned[2] = {};
+  card.pinned.push_back(card.take(60 * kMiB));
+  CHECK(card.room.stitcher().contains(card.pinned.back().data.get()));
+  CHECK(card.cache.flushes == 0);
+}
+
 TEST_CASE("a freed stitch stays mapped until the GPU has finished with it") {
   Card card;
   card.fragment({0, 2, 4});
