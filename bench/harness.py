@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import json
 import multiprocessing
@@ -44,6 +45,9 @@ class Clock:
         self._marks: list[Any] = []
 
     def mark(self) -> None:
+        if not self._marks:
+            # Set-up leaves Python with a full collection due, which stops any system for 0.3 s.
+            gc.collect()
         if self._on_gpu:
             self._marks.append(torch.cuda.Event(enable_timing=True))
             self._marks[-1].record()

@@ -85,6 +85,17 @@ def _speed(row: Record | None) -> str:
     return f"{row['tokens_per_second']:,.0f} ({spread:.0%})"
 
 
+def _tried(rows: list[Record]) -> list[Record]:
+    return [row for row in rows if row["status"] != NOT_RUN]
+
+
+def _by_length(rows: list[Record]) -> str:
+    def speed(row: Record) -> str:
+        return f"{row['tokens_per_second']:,.0f}" if row["status"] == MEASURED else row["status"]
+
+    return ", ".join(f"{speed(row)} at {_length(row['tokens'])}" for row in rows)
+
+
 def _lengths(table: Record) -> list[str]:
     systems = list(results.by_system(table).values())
     series = [results.best_by_length(rows) for rows in systems]
@@ -99,6 +110,11 @@ def _lengths(table: Record) -> list[str]:
                 for setting, group in results.grouped(measured, "setting").items()
             ]
             settings.append(f"The best settings of {rows[0]['system']}: {'; '.join(chosen)}.")
+        settings += [
+            f"Also tried: {tried[0]['system']} ({setting or 'defaults'}): {_by_length(tried)}."
+            for setting, tried in results.grouped(_tried(rows), "setting").items()
+            if not any(row in best.values() for row in tried)
+        ]
     header = ["Tokens a second", *map(_length, lengths)]
     note = "In brackets is the range of the timed steps, as a share of their mean."
     return [_markdown(header, lines), " ".join([note, *settings])]

@@ -5,7 +5,8 @@
 #
 # plain      the C++ tests, the C++ example and the Python tests
 # delays     the Python tests again, with random pauses on every stream
-# sanitizer  the C++ tests, and the Python tests of models, habits and faults, under compute-sanitizer
+# sanitizer  the C++ tests, and the Python tests that reach most of the CUDA code, under
+#            compute-sanitizer
 # ranks      both kinds of sharding under torchrun, with a rank on every GPU
 #
 # The Python tests with ranks use NCCL and a GPU each, as far as there are GPUs.
@@ -20,8 +21,10 @@ python=${PYTHON:-.venv/bin/python}
 export TWINMEM_TEST_DEVICE=${TWINMEM_TEST_DEVICE:-cuda} OMP_NUM_THREADS=1
 read -ra selection <<<"${TESTS:-tests/python}"
 sanitized=(tests/python/runtime/test_{scenarios,habits,models,recovery,refusals}.py
-  tests/python/runtime/test_{flat_buffers,fragmentation}.py tests/python/integrations/test_trainers.py
-  tests/python/optim/test_{other_optimizers,adam_deferred,adam_state}.py tests/python/checkpoint)
+  tests/python/runtime/test_{flat_buffers,fragmentation,members,subclasses}.py
+  tests/python/optim/test_{other_optimizers,adam_deferred,adam_state,adam8bit}.py
+  tests/python/integrations/test_{trainers,trainer_optimizer,qlora}.py
+  tests/python/sharding/test_{fsdp,sharding_8bit}.py tests/python/{activations,checkpoint,disk})
 [ -z "${TESTS:-}" ] || sanitized=("${selection[@]}")
 pytest=("$python" -m pytest -q --tb=short -m "not download" -n "${JOBS:-8}" --dist worksteal)
 # With the sanitizer's backtraces on, tensors outlive their use, and tests of freeing fail.

@@ -190,6 +190,8 @@ LENGTHS = {
     "a/fast@4096": timed(1),
     "a/lean@2048": timed(8, 2048),
     "a/lean@4096": failed("out of memory"),
+    "a/slow@1024": timed(4, 1024),
+    "a/slow@2048": failed("out of RAM"),
 }
 
 
@@ -204,6 +206,7 @@ def test_each_setting_goes_on_until_it_runs_out_of_memory(job):
         "| a | 512 (20%) | 256 (20%) | Out of memory |",
     ]
     assert "fast at 1K; lean at 2K" in lines[7]
+    assert lines[7].endswith("2K. Also tried: a (slow): 256 at 1K, out of RAM at 2K.")
 
 
 def test_a_trace_under_a_memory_limit_is_replayed_at_multiples_of_it(bench, job):
