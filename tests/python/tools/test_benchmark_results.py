@@ -1,6 +1,6 @@
 """The rules of the benchmarks' results file, and the tables that are written from it.
 
-The figures here are made up, and stand in for the measurements of a GPU.
+The figures in this file are made up, and stand in for the measurements of a GPU.
 """
 
 import importlib
@@ -233,6 +233,13 @@ def test_publishing_writes_only_between_the_markers(bench, job):
     assert filled == page.replace("Old", bench.render.markdown(each.saved), 1)
     assert problems == ["The page has no markers for unclosed", "The results have no table later"]
     assert bench.publish.fill(filled, tables)[0] == filled
+
+
+def test_the_manual_shows_the_results_that_are_kept(bench):
+    page = bench.publish.PAGE.read_text(encoding="utf-8")
+    tables = bench.results.load(bench.results.PATH)
+    assert tables
+    assert bench.publish.fill(page, tables) == (page, [])
 
 
 def test_tiny_results_stay_out_of_the_docs(bench, job, monkeypatch, tmp_path):

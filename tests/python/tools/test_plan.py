@@ -81,7 +81,7 @@ def test_the_benchmarks_jobs_are_predicted(monkeypatch):
             | {"step_seconds": seconds}
         )
 
-    # These are results from docs/benchmarks.md, with the rates of their hosts.
+    # These are results of bench/train.py on GPUs, with the rates of their hosts.
     lines = [
         "A warning, and then:",
         line("3B", 24, 1, "fsdp2", 12.3, 55.5, 3.409),
