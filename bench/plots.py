@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 import results
-from results import MEASURED, NOT_RUN, Record
+from results import MEASURED, Record
 
 OURS, PEER, REFERENCE = "#1f6fb2", "#8a8f98", "#c9cdd3"
 COLOURS = {"ours": OURS, "peer": PEER, "reference": REFERENCE}
@@ -20,8 +20,7 @@ PEER_LINES = ("#c8631c", "#3d8b5f", "#8456a8")
 def _bars(table: Record) -> list[Record]:
     """The best of each system that was tried, the slowest first."""
     best = [results.best(rows) for rows in results.by_system(table).values()]
-    tried = [row for row in best if row["status"] != NOT_RUN]
-    return sorted(tried, key=lambda row: -row.get("step_seconds", float("inf")))
+    return sorted(results.tried(best), key=lambda row: -row.get("step_seconds", float("inf")))
 
 
 def _draw_steps(axes: Any, table: Record) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import replay_table
 import results
-from results import MEASURED, NOT_RUN, Record
+from results import MEASURED, Record
 
 GIB = 2**30
 
@@ -66,8 +66,8 @@ def _steps(table: Record) -> list[str]:
     others = [
         f"{row['system']} ({row['setting'] or 'defaults'}): {_outcome(row)}"
         for rows, best in zip(systems, shown, strict=True)
-        for row in rows
-        if row is not best and row["status"] != NOT_RUN
+        for row in results.tried(rows)
+        if row is not best
     ]
     if others:
         notes.append(f"Also tried: {'; '.join(others)}.")
@@ -83,10 +83,6 @@ def _speed(row: Record | None) -> str:
         return _status(row) if row else ""
     spread = (max(row["each_seconds"]) - min(row["each_seconds"])) / row["step_seconds"]
     return f"{row['tokens_per_second']:,.0f} ({spread:.0%})"
-
-
-def _tried(rows: list[Record]) -> list[Record]:
-    return [row for row in rows if row["status"] != NOT_RUN]
 
 
 def _by_length(rows: list[Record]) -> str:
@@ -112,7 +108,7 @@ def _lengths(table: Record) -> list[str]:
             settings.append(f"The best settings of {rows[0]['system']}: {'; '.join(chosen)}.")
         settings += [
             f"Also tried: {tried[0]['system']} ({setting or 'defaults'}): {_by_length(tried)}."
-            for setting, tried in results.grouped(_tried(rows), "setting").items()
+            for setting, tried in results.grouped(results.tried(rows), "setting").items()
             if not any(row in best.values() for row in tried)
         ]
     header = ["Tokens a second", *map(_length, lengths)]

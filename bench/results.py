@@ -61,11 +61,15 @@ def differences(old: Record, new: Record) -> list[str]:
     return found + [name for name, each in versions if new["packages"].get(name, each) != each]
 
 
+def tried(rows: list[Record]) -> list[Record]:
+    return [row for row in rows if row["status"] != NOT_RUN]
+
+
 def best(rows: list[Record]) -> Record:
     """The fastest of a system's settings. If none was measured, the first that was tried."""
     if measured := [row for row in rows if row["status"] == MEASURED]:
         return min(measured, key=lambda row: row["step_seconds"])
-    return next((row for row in rows if row["status"] != NOT_RUN), rows[0])
+    return (tried(rows) or rows)[0]
 
 
 def grouped(rows: list[Record], field: str) -> dict[Any, list[Record]]:
@@ -81,5 +85,4 @@ def by_system(table: Record) -> dict[str, list[Record]]:
 
 def best_by_length(rows: list[Record]) -> dict[int, Record]:
     """One system's best setting at each length that it was tried at."""
-    tried = [row for row in rows if row["status"] != NOT_RUN]
-    return {tokens: best(group) for tokens, group in sorted(grouped(tried, "tokens").items())}
+    return {tokens: best(group) for tokens, group in sorted(grouped(tried(rows), "tokens").items())}
