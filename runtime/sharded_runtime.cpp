@@ -260,9 +260,11 @@ void ShardedRuntime::close(bool gather) {
   std::int64_t bytes = 0;
   {
     const std::shared_ptr<void> shares = local_shares();
-    for (const at::Tensor& share :
-         gather ? shares_to_gather(*sharder_) : std::vector<at::Tensor>()) {
-      const ShardedWeight& weight = weights[wholes.size()];
+    std::vector<at::Tensor> readable;
+    if (gather) readable = shares_to_gather(*sharder_);
+    for (std::size_t i = 0; i < readable.size(); ++i) {
+      const at::Tensor share = std::exchange(readable[i], {});
+      const ShardedWeight& weight = weights[i];
       const at::Tensor& own = weight.parameter;
       const at::Tensor values =
           share.defined()

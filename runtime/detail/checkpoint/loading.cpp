@@ -9,7 +9,6 @@
 #include <twinmem/runtime/detail/checkpoint/loading.h>
 #include <twinmem/runtime/detail/checkpoint/stages.h>
 #include <twinmem/runtime/detail/checkpoint/streaming.h>
-#include <twinmem/runtime/detail/engine/spilled_storages.h>
 #include <twinmem/runtime/detail/optim/rules/adam.h>
 #include <twinmem/runtime/detail/torch/random_state.h>
 #include <twinmem/stateful_tensor/detail/base/log.h>
@@ -27,8 +26,9 @@ constexpr const char* kWayOut =
 bool stays_in_own_file(const at::Tensor& weight) {
   const Lock lock;
   const Managed found = locate(weight);
-  if (!found || found.engine->own_file(found.id) == nullptr) return false;
-  if (changed_file_of(weight.storage()) == nullptr) return true;
+  const DiskFile* file = found ? found.engine->own_file(found.id) : nullptr;
+  if (file == nullptr) return false;
+  if (!file->changed()) return true;
   found.engine->forget_disk_values(found.id);
   return false;
 }
