@@ -19,6 +19,10 @@ constexpr double kHiddenCopyCost = 0.25;
 /// Each new choice costs the plan a step or two, which a smaller part of the recomputation does not
 /// repay. Such a choice fills the last scraps of room, and so would keep changing.
 constexpr double kLeastSavedShare = 0.03;
+/// A notable change of the room or of the results is one of this part.
+constexpr std::int64_t kChangeDivisor = 16;
+/// The first choice often comes before any copy has been timed. Timed rates vary by less than this.
+constexpr double kNotablyFaster = 1.25;
 
 }  // namespace
 
@@ -60,6 +64,14 @@ std::vector<bool> choose_kept(std::span<const Keepable> results, const KeepingRo
     kept[i] = true;
   }
   return saved_seconds < kLeastSavedShare * forward_seconds ? std::vector<bool>(kept.size()) : kept;
+}
+
+bool outdated(const KeepingGrounds& then, const KeepingGrounds& now, std::int64_t capacity_bytes) {
+  const std::int64_t spare_bytes = then.room.spare_device_bytes;
+  const std::int64_t notable_bytes = std::max(spare_bytes, capacity_bytes / 4) / kChangeDivisor;
+  return spare_bytes - now.room.spare_device_bytes > notable_bytes ||
+         now.result_bytes - then.result_bytes > then.result_bytes / kChangeDivisor ||
+         now.room.link_bytes_per_second > kNotablyFaster * then.room.link_bytes_per_second;
 }
 
 }  // namespace twinmem::detail

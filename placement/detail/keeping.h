@@ -33,4 +33,16 @@ struct KeepingRoom {
 TWINMEM_API std::vector<bool> choose_kept(std::span<const Keepable> results,
                                           const KeepingRoom& room);
 
+/// What a choice rests on.
+struct KeepingGrounds {
+  KeepingRoom room;
+  /// Of all results in one iteration, kept or not.
+  std::int64_t result_bytes = 0;
+};
+
+/// Whether a choice is to be made anew: the room has shrunk, the results have grown, or the link
+/// has proved faster. A slower link needs no rule, since it shows in results that are dropped.
+TWINMEM_API bool outdated(const KeepingGrounds& then, const KeepingGrounds& now,
+                          std::int64_t capacity_bytes);
+
 }  // namespace twinmem::detail

@@ -15,8 +15,6 @@ namespace {
 constexpr double kLeastFlops = 1e8;
 /// A site that has no verdict after so many iterations gets no more trials.
 constexpr int kMostTrialsOfSite = 4;
-/// The choice is made anew when the room has shrunk, or the results have grown, by this part.
-constexpr std::int64_t kChangeDivisor = 16;
 
 std::int64_t bytes_of_storage(const at::Tensor& tensor) {
   return static_cast<std::int64_t>(tensor.storage().nbytes());
@@ -233,21 +231,15 @@ bool KeptResults::read_trials(bool wait) {
 void KeptResults::end_iteration(bool steady) {
   if (sites_.empty()) return;
   outdated_ = read_trials(!steady) || outdated_;
-  std::int64_t bytes = 0;
+  KeepingGrounds now{.room = engine_->keeping_room()};
   for (const auto& site : sites_) {
     if (site->now.bytes > site->most.bytes) site->most = site->now;
     site->now = {};
-    bytes += site->most.bytes;
+    now.result_bytes += site->most.bytes;
   }
-  const std::int64_t spare_bytes = engine_->keeping_room().spare_device_bytes;
-  const std::int64_t notable_bytes =
-      std::max(chosen_for_spare_bytes_, engine_->limits().capacity_bytes / 4) / kChangeDivisor;
-  if (!std::exchange(outdated_, false) && chosen_for_spare_bytes_ - spare_bytes <= notable_bytes &&
-      bytes - chosen_for_bytes_ <= chosen_for_bytes_ / kChangeDivisor) {
-    return;
-  }
-  chosen_for_spare_bytes_ = spare_bytes;
-  chosen_for_bytes_ = bytes;
+  const std::int64_t capacity_bytes = engine_->limits().capacity_bytes;
+  if (!std::exchange(outdated_, false) && !outdated(chosen_for_, now, capacity_bytes)) return;
+  chosen_for_ = now;
   choose();
 }
 
@@ -261,7 +253,7 @@ void KeptResults::choose() {
     figures.push_back(site->most);
     figures.back().seconds = site->most.flops / flops_per_second_.at(site->rate_key);
   }
-  KeepingRoom room = engine_->keeping_room();
+  KeepingRoom room = chosen_for_.room;
   room.spare_device_bytes -= dropped_bytes_;
   room.host_bytes = engine_->host_capacity_bytes() - dropped_bytes_;
   const std::vector<bool> kept = choose_kept(figures, room);
@@ -273,7 +265,8 @@ void KeptResults::choose() {
     seconds += kept[i] ? figures[i].seconds : 0;
   }
   log(LogLevel::Info, "keeping ", std::ranges::count(kept, true), " of ", kept.size(),
-      " recomputed results, which take ", format_bytes(bytes), " and save ", seconds, " s");
+      " recomputed results, which take ", format_bytes(bytes), " and save ", seconds,
+      " s, with a link of ", room.link_bytes_per_second / 1e9, " GB/s each way");
 }
 
 void KeptResults::leave() {

@@ -119,9 +119,7 @@ class KeptResults : public std::enable_shared_from_this<KeptResults> {
   std::vector<std::shared_ptr<Trial>> trials_;
   std::map<RateKey, double> flops_per_second_;
   std::int64_t weights_version_ = 0;
-  /// The spare device memory and the sites' sizes, when the choice was made.
-  std::int64_t chosen_for_spare_bytes_ = 0;
-  std::int64_t chosen_for_bytes_ = 0;
+  KeepingGrounds chosen_for_;
   /// Results that were dropped. Later choices leave as much room unused.
   std::int64_t dropped_bytes_ = 0;
   bool outdated_ = false;

@@ -89,4 +89,26 @@ TEST_CASE("results are kept by the time that they save for each byte, as far as 
   CHECK(kept(-9 * kBytes, 10 * kBytes) == std::vector{false, false, false});
 }
 
+TEST_CASE("the choice of kept results follows a link that proves faster") {
+  // Attention of a 1B model at 32K tokens, while 5 GB of model data must leave the device.
+  constexpr std::int64_t kMB = 1'000'000;
+  const std::vector<detail::Keepable> results(16, {0.01, 4e12, 140 * kMB, 140 * kMB});
+  const auto grounds = [](double link, std::int64_t spare_mb, std::int64_t result_mb) {
+    return detail::KeepingGrounds{{spare_mb * kMB, 100'000 * kMB, link}, result_mb * kMB};
+  };
+  const auto outdated = [](const auto& then, const auto& now) {
+    return detail::outdated(then, now, 8000 * kMB);
+  };
+  const auto guessed = grounds(16e9, -5000, 2240);
+  const auto timed = grounds(35e9, -5000, 2240);
+  CHECK(detail::choose_kept(results, guessed.room) == std::vector(16, false));
+  CHECK(detail::choose_kept(results, timed.room) == std::vector(16, true));
+  CHECK(outdated(guessed, timed));
+  // Kept results slow the link, which must not undo the choice.
+  CHECK_FALSE(outdated(timed, guessed));
+  CHECK_FALSE(outdated(timed, grounds(38e9, -5100, 2300)));
+  CHECK(outdated(timed, grounds(35e9, -6000, 2240)));
+  CHECK(outdated(timed, grounds(35e9, -5000, 2500)));
+}
+
 }  // namespace twinmem::testing
