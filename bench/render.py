@@ -33,7 +33,8 @@ def _gib(size: int | None) -> str:
 
 def _loss(row: Record) -> str:
     loss = row["losses"][-1] if "losses" in row else row.get("mean_loss")
-    return "" if loss is None else f"{loss:.4f}"
+    # The row that times its forward has no optimizer, so its loss compares with no other.
+    return "" if loss is None or "forward_seconds" in row else f"{loss:.4f}"
 
 
 def _outcome(row: Record) -> str:

@@ -156,7 +156,7 @@ def test_saving_keeps_the_other_tables_and_refuses_other_files(bench, tmp_path):
 
 def test_the_best_setting_is_shown_and_the_others_are_listed(job):
     outcomes = {
-        "compute": timed(0.25),
+        "compute": timed(0.25) | {"forward_seconds": 0.1},
         "twinmem": timed(0.5),
         "a/slow": timed(3),
         "a/fast": timed(2),
@@ -167,6 +167,7 @@ def test_the_best_setting_is_shown_and_the_others_are_listed(job):
     each = job(outcomes, floor=lambda compute, _rates: 1.6 * compute["step_seconds"])
     each.run()
     lines = each.lines()
+    assert lines[4].endswith("| 0.50 | 8.0 GiB | 32.0 GiB |  |")
     assert lines[5:9] == [
         "| **twinmem** |  | 0.500 s | 0.450 to 0.550 s, of 5 | 1.00 "
         "| 8.0 GiB | 32.0 GiB | 2.5000 |",
