@@ -75,7 +75,9 @@ std::shared_ptr<Units::Pass> Units::advance_pass() {
     });
     return pass;
   }
-  auto pass = std::make_shared<Pass>(Pass{.id = id, .device_scope = device_.scope()});
+  // After a failure, autograd's thread drops it while the caller already goes on. Its pins must be
+  // within reach of `release_spare_pins` until that thread has the Lock.
+  std::shared_ptr<Pass> pass(new Pass{.id = id, .device_scope = device_.scope()}, DeleteWhenIdle());
   keep_until_backward_ends(pass);
   passes_.push_back(pass);
   saw_backward_ = true;

@@ -1,5 +1,7 @@
 #include <atomic>
+#include <chrono>
 #include <future>
+#include <stdexcept>
 #include <thread>
 #include <tuple>
 
@@ -8,6 +10,7 @@
 
 #include <twinmem/runtime/adam.h>
 #include <twinmem/runtime/detail/model/runtime_core.h>
+#include <twinmem/stateful_tensor/detail/base/lock.h>
 
 #include "network.h"
 
@@ -99,6 +102,35 @@ TEST_CASE("a thread in the middle of a step cannot save, load or close") {
   CHECK_FAILS(job.runtime.save(scratch.path), StateError, "in the middle of a step");
   CHECK_FAILS(job.runtime.load(scratch.path), StateError, "in the middle of a step");
   CHECK_FAILS(job.runtime.close(), StateError, "in the middle of a step");
+}
+
+TEST_CASE("a failed backward that another thread still cleans up does not hinder a close") {
+  Job job;
+  auto& core = job.runtime.core();
+  const at::Tensor weight = job.network.weights().front();
+  std::promise<void> in_backward;
+  std::promise<void> locked;
+  const auto call = core.enter_unit({weight}, "unit");
+  const at::Tensor inner = weight.sum();
+  inner.register_hook([&](const at::Tensor&) {
+    in_backward.set_value();
+    locked.get_future().wait();
+    throw std::runtime_error("backward fails");
+  });
+  const at::Tensor output = inner.neg();
+  core.leave_unit(*call, {output}, true);
+
+  auto backward = std::async(std::launch::async, [&] { output.backward(); });
+  in_backward.get_future().wait();
+  {
+    const detail::Lock lock;
+    CHECK(core.engine().usage().pinned_bytes > 0);
+    locked.set_value();
+    // The other thread gets as far as it can without the Lock.
+    std::ignore = backward.wait_for(std::chrono::milliseconds(200));
+    CHECK_NOTHROW(job.runtime.close());
+  }
+  CHECK_THROWS_AS(backward.get(), std::runtime_error);
 }
 
 }  // namespace
