@@ -14,8 +14,11 @@ constexpr double kDeviceShare = 0.75;
 constexpr double kHostShare = 0.85;
 /// The share of the forward's time for which the link can be kept busy without stalls.
 constexpr double kLinkShare = 0.8;
-/// Even a hidden copy slows the others, so a result must save this share of its copy's time.
-constexpr double kHiddenCopyCost = 0.25;
+/// A result leaves during the forward. It returns during backward, which lasts this many forwards
+/// even when nothing is recomputed.
+constexpr double kForwardsInBackward = 2;
+/// Even a hidden copy slows the others, so it costs this share of its time.
+constexpr double kHiddenCopyCost = 0.125;
 /// Each new choice costs the plan a step or two, which a smaller part of the recomputation does not
 /// repay. Such a choice fills the last scraps of room, and so would keep changing.
 constexpr double kLeastSavedShare = 0.03;
@@ -40,7 +43,8 @@ std::vector<bool> choose_kept(std::span<const Keepable> results, const KeepingRo
   for (const Keepable& result : results) forward_seconds += result.seconds;
   double device = kDeviceShare * spare;
   double host = kHostShare * static_cast<double>(room.host_bytes) - leaving;
-  double link = kLinkShare * forward_seconds * room.link_bytes_per_second - leaving;
+  const double hidden_in_forward = kLinkShare * forward_seconds * room.link_bytes_per_second;
+  double moved = leaving;
 
   std::vector<bool> kept(results.size());
   double saved_seconds = 0;
@@ -56,10 +60,12 @@ std::vector<bool> choose_kept(std::span<const Keepable> results, const KeepingRo
       continue;
     }
     const double copy_seconds = bytes / room.link_bytes_per_second;
-    const double cost = bytes <= link ? kHiddenCopyCost * copy_seconds : 2 * copy_seconds;
-    if (held > host || result.seconds <= cost) continue;
+    const auto cost_under = [&](double forwards) {
+      return (moved + bytes <= forwards * hidden_in_forward ? kHiddenCopyCost : 1) * copy_seconds;
+    };
+    if (held > host || result.seconds <= cost_under(1) + cost_under(kForwardsInBackward)) continue;
     host -= held;
-    link -= bytes;
+    moved += bytes;
     saved_seconds += result.seconds;
     kept[i] = true;
   }

@@ -89,6 +89,21 @@ TEST_CASE("results are kept by the time that they save for each byte, as far as 
   CHECK(kept(-9 * kBytes, 10 * kBytes) == std::vector{false, false, false});
 }
 
+TEST_CASE("a result whose way out is not hidden is kept if its way back is") {
+  // Attention of a 1B model at 32K tokens and its products, on a link that copies one in 5.6 ms.
+  constexpr std::int64_t kMB = 1'000'000;
+  std::vector<detail::Keepable> results(16, {0.01, 4e12, 140 * kMB, 140 * kMB});
+  results.push_back({0.12, 8e13, 20'000 * kMB, 20'000 * kMB});
+  const auto kept_count = [&](std::int64_t leaving_mb) {
+    const detail::KeepingRoom room{-leaving_mb * kMB, 100'000 * kMB, 25e9};
+    return std::ranges::count(detail::choose_kept(results, room), true);
+  };
+  // The forward hides 5,600 MB, and backward 11,200.
+  CHECK(kept_count(6000) == 16);
+  CHECK(kept_count(10'000) == 8);
+  CHECK(kept_count(12'000) == 0);
+}
+
 TEST_CASE("the choice of kept results follows a link that proves faster") {
   // Attention of a 1B model at 32K tokens, while 5 GB of model data must leave the device.
   constexpr std::int64_t kMB = 1'000'000;
