@@ -33,6 +33,19 @@ def pytest_runtest_setup(item):
         pytest.skip("is about the emulated device")
 
 
+@pytest.fixture(autouse=True)
+def usual_kernels():
+    """Undoes a test's choice of kernels, so that later tests get the bits of a new process.
+
+    torchao's `quantize_`, for one, turns TF32 on.
+    """
+    precision = torch.get_float32_matmul_precision()
+    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+    yield
+    torch.set_float32_matmul_precision(precision)
+    torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
+
+
 @pytest.fixture
 def device():
     """The twinmem.Device under test. What a test sets on it is undone afterwards."""

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import twinmem
-from ranks import GPUS, example, on_ranks
+from ranks import GPUS, World, example, on_ranks
 from support import DEVICE, ON_GPU, TORCH_DEVICE, assert_same_bits, llama
 
 WIDTH, INNER = 128, 256
@@ -303,7 +303,12 @@ def streams_under_adapters(group, folder):
 
 def test_base_weights_stream_into_a_sharded_model_with_adapters(tmp_path):
     llama().save_pretrained(tmp_path)
-    on_ranks(1 if ON_GPU else 2, streams_under_adapters, tmp_path)
+    # On a GPU, DTensor's first random op waits for the whole world, so no rank may stand by.
+    world = World(1 if ON_GPU else 2)
+    try:
+        world.run(world.size, streams_under_adapters, tmp_path)
+    finally:
+        world.stop()
 
 
 def habits(group):
