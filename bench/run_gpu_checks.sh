@@ -28,7 +28,9 @@ sanitized=(tests/python/runtime/test_{scenarios,habits,models,recovery,refusals}
 [ -z "${TESTS:-}" ] || sanitized=("${selection[@]}")
 pytest=("$python" -m pytest -q --tb=short -m "not download" -n "${JOBS:-8}" --dist worksteal)
 # With the sanitizer's backtraces on, tensors outlive their use, and tests of freeing fail.
-sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace no)
+# It takes a port for each process that uses the GPU, and by default has only ten.
+sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace no
+  --max-connections 100)
 
 [ -x "$build/libtorch_example" ] || cmake --build "$build/.." --target libtorch_example || exit
 
@@ -50,10 +52,10 @@ for part in "$@"; do
       check env TWINMEM_TEST_DELAY=0.0002 "${pytest[@]}" "${selection[@]}"
       ;;
     sanitizer)
-      "${sanitizer[@]}" "$build/core_tests" &
+      "${sanitizer[@]}" --port 21000 "$build/core_tests" &
       core_tests=$!
       # Two tests weigh the process's memory, to which the sanitizer adds its own records.
-      check "${sanitizer[@]}" "${pytest[@]}" "${sanitized[@]}" \
+      check "${sanitizer[@]}" --port 21100 "${pytest[@]}" "${sanitized[@]}" \
         -k "not two_thousand and not within_a_tenth"
       check wait "$core_tests"
       ;;
