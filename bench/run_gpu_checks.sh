@@ -26,11 +26,11 @@ sanitized=(tests/python/runtime/test_{scenarios,habits,models,recovery,refusals}
   tests/python/integrations/test_{trainers,trainer_optimizer,qlora}.py
   tests/python/sharding/test_{fsdp,sharding_8bit}.py tests/python/{activations,checkpoint,disk})
 [ -z "${TESTS:-}" ] || sanitized=("${selection[@]}")
-pytest=("$python" -m pytest -q --tb=short -m "not download" -n "${JOBS:-8}" --dist worksteal)
+jobs=${JOBS:-8}
+pytest=("$python" -m pytest -q --tb=short -m "not download")
+parallel=("${pytest[@]}" -n "$jobs" --dist worksteal)
 # With the sanitizer's backtraces on, tensors outlive their use, and tests of freeing fail.
-# It takes a port for each process that uses the GPU, and by default has only ten.
-sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace no
-  --max-connections 100)
+sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace no)
 
 [ -x "$build/libtorch_example" ] || cmake --build "$build/.." --target libtorch_example || exit
 
@@ -40,23 +40,50 @@ check() {
   "$@" || failed+=("$*")
 }
 
+# Runs a command under a sanitizer with ten ports of its own, and marks its lines with the job.
+sanitize() {
+  local job=$1
+  shift
+  "${sanitizer[@]}" --port $((21000 + 10 * job)) "$@" 2>&1 | sed -u "s/^/[$job] /"
+}
+
+# Deals the tests out to one sanitizer for each job. Under a single one, some of pytest-xdist's
+# workers hang when they all start CUDA at once.
+sanitize_python() {
+  local listed job share process processes=() status=0
+  # Two tests weigh the process's memory, to which the sanitizer adds its own records.
+  listed=$("${pytest[@]}" --collect-only --verbosity=-1 --disable-warnings "$@" \
+    -k "not two_thousand and not within_a_tenth") || {
+    echo "$listed"
+    return 1
+  }
+  for ((job = 1; job <= jobs; job++)); do
+    mapfile -t share < <(grep '^tests/.*::' <<<"$listed" | split -n "r/$job/$jobs")
+    ((${#share[@]} > 0)) || break
+    sanitize "$job" "${pytest[@]}" "${share[@]}" &
+    processes+=($!)
+  done
+  for process in "${processes[@]}"; do
+    wait "$process" || status=1
+  done
+  ((${#processes[@]} > 0 && status == 0))
+}
+
 (($# > 0)) || set -- plain delays sanitizer ranks
 for part in "$@"; do
   case $part in
     plain)
       check "$build/core_tests"
       check "$build/libtorch_example" "$TWINMEM_TEST_DEVICE"
-      check "${pytest[@]}" "${selection[@]}"
+      check "${parallel[@]}" "${selection[@]}"
       ;;
     delays)
-      check env TWINMEM_TEST_DELAY=0.0002 "${pytest[@]}" "${selection[@]}"
+      check env TWINMEM_TEST_DELAY=0.0002 "${parallel[@]}" "${selection[@]}"
       ;;
     sanitizer)
-      "${sanitizer[@]}" --port 21000 "$build/core_tests" &
+      sanitize 0 "$build/core_tests" &
       core_tests=$!
-      # Two tests weigh the process's memory, to which the sanitizer adds its own records.
-      check "${sanitizer[@]}" --port 21100 "${pytest[@]}" "${sanitized[@]}" \
-        -k "not two_thousand and not within_a_tenth"
+      check sanitize_python "${sanitized[@]}"
       check wait "$core_tests"
       ;;
     ranks)
